@@ -1,0 +1,1 @@
+"""The dataset on disk: file names, Parquet chunks and the manifest."""

@@ -1,0 +1,1 @@
+"""Deciding, on the document index alone, which tokens go where."""

@@ -1,0 +1,1 @@
+"""Finding shards and reading documents from them."""

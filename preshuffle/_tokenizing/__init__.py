@@ -1,0 +1,1 @@
+"""Resolving a tokenizer and encoding text with the fastest engine that gives its ids."""
