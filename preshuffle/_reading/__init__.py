@@ -1,1 +1,1 @@
-"""Finding shards and reading documents from them."""
+"""Finds the input shards and turns their bytes into texts."""
