@@ -59,7 +59,10 @@ def parse_records(
         else:
             if all(texts):
                 collector.records.texts, collector.records.lines = texts, list(lines)
-                return
+            else:
+                for line, text in zip(lines, texts, strict=True):
+                    collector.add_text(line, text)
+            return
     decode = _record_decoder(None if job.whole_records else paths + job.fields)
     for line, data in zip(lines, raw, strict=True):
         try:
@@ -81,7 +84,7 @@ def _text_decoder(key: str) -> Decode:
     # msgspec takes no field name that JSON would have to escape.
     if json.dumps(key, ensure_ascii=False) != f'"{key}"':
         return _refuse
-    kind = msgspec.defstruct("Text", [("text", str)], rename={"text": key}, gc=False)
+    kind = msgspec.defstruct("Text", [("text", str | None)], rename={"text": key}, gc=False)
     return msgspec.json.Decoder(kind).decode
 
 

@@ -8,7 +8,7 @@ from preshuffle._reading.messages import too_long
 from preshuffle._reading.records import PIECE_SIZE, Job
 
 
-def count_newlines(data: bytes) -> int:
+def count_newlines(data: bytes | bytearray) -> int:
     if len(data) < 4096:
         return data.count(b"\n")
     # Several times faster than bytes.count, and this is most of a scan after decompression.

@@ -1,10 +1,11 @@
 """Reads one shard, of any format, as pieces."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
 from preshuffle import _storage
-from preshuffle._reading import jsonl, names, streams
+from preshuffle._reading import delimited, json_array, jsonl, names, streams, text
 from preshuffle._reading.messages import error_at
 from preshuffle._reading.records import Job, Piece
 from preshuffle._reading.settings import ReadSettings
@@ -12,7 +13,13 @@ from preshuffle._reading.shards import Shard
 
 __all__ = ["Piece", "ShardReader"]
 
-_STREAMED = {"jsonl": jsonl.pieces}
+_STREAMED: dict[str, Callable[[Iterator[bytes], Job], Iterator[Piece]]] = {
+    "jsonl": jsonl.pieces,
+    "json": json_array.pieces,
+    "csv": functools.partial(delimited.pieces, usual=","),
+    "tsv": functools.partial(delimited.pieces, usual="\t"),
+    "text": text.pieces,
+}
 
 
 class ShardReader:
@@ -68,5 +75,11 @@ class ShardReader:
     def _pieces(self, file: IO[bytes]) -> Iterator[Piece]:
         url, job = self._shard.url, self._job
         kind = names.input_format(url, job.read)
+        if kind == "parquet":
+            from preshuffle._reading import (
+                parquet,
+            )  # Arrow is slow to load, and only this needs it.
+
+            return parquet.pieces(file, self._shard.size, self._stored, job)
         content = streams.decompress(self._stored.read(file), job.name, names.compression(url))
         return _STREAMED[kind](streams.as_utf8(content, job.name, job.read.encoding), job)

@@ -129,8 +129,10 @@ def _numbered(path: str, files: list[File], numbers: list[int]) -> list[File]:
 
 
 def _common_folder(urls: list[str]) -> str:
-    prefix = os.path.commonprefix([names.without_query(url) for url in urls])
-    return prefix[: prefix.rfind("/") + 1]
+    folder = names.without_query(urls[0]).rpartition("/")[0] + "/"
+    while folder and not all(url.startswith(folder) for url in urls):
+        folder = folder[: folder.rfind("/", 0, -1) + 1]
+    return folder
 
 
 def _name(url: str, root: str) -> str:

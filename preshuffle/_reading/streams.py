@@ -31,7 +31,7 @@ _SIGNATURE = re.compile(
 # Bytes that the encoding lacks become invalid UTF-8, so that only their record is bad.
 codecs.register_error(
     "preshuffle.mark",
-    lambda error: ("\udcff", error.end),  # type: ignore[attr-defined]
+    lambda error: ("\udcff", error.end),
 )
 
 
@@ -84,18 +84,18 @@ _FRAMES: dict[str, Callable[[], _Frame]] = {
 }
 
 
-def peek(steps: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
-    """Returns at least the first `size` bytes, if there are so many, and the steps after them."""
+def _take(steps: Iterator[bytes], size: int) -> bytes:
+    """Consumes steps until they come to `size` bytes or end."""
     head = b""
     while len(head) < size and (data := next(steps, None)) is not None:
         head += data
-    return head, steps
+    return head
 
 
 def decompress(stored: Iterator[bytes], name: str, expected: str | None) -> Iterator[bytes]:
     """Undoes whichever compression the first bytes announce; the name `expected` one, or none."""
-    head, rest = peek(stored, 10)
-    stored = itertools.chain([head], rest)
+    head = _take(stored, 10)
+    stored = itertools.chain([head], stored)
     if signature := _SIGNATURE.match(head):
         return _frames(stored, name, str(signature.lastgroup))
     if expected and head:
@@ -140,8 +140,7 @@ def as_utf8(steps: Iterator[bytes], name: str, encoding: str) -> Iterator[bytes]
     """Returns the content in UTF-8, unchecked, without a byte order mark."""
     if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
         steps = _transcode(steps, name, encoding)
-    head, rest = peek(steps, 3)
-    return itertools.chain([head.removeprefix(codecs.BOM_UTF8)], rest)
+    return itertools.chain([_take(steps, 3).removeprefix(codecs.BOM_UTF8)], steps)
 
 
 def _transcode(steps: Iterator[bytes], name: str, encoding: str) -> Iterator[bytes]:
