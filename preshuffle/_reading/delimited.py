@@ -35,8 +35,12 @@ def pieces(steps: Iterator[bytes], job: Job, *, usual: str) -> Iterator[Piece]:
     line, cells = next(rows, (0, []))
     if not cells:
         return
-    header = _names(cells)
+    header = _header(cells, job)
     _check_header(line, header, job)
+    if len(cells) > 1:
+        # Files joined by `cat` repeat the header.
+        names = _names(cells)
+        rows = (row for row in rows if _names(row[1]) != names)
     while True:
         batch, size = [], 0
         for row in rows:
@@ -51,6 +55,13 @@ def pieces(steps: Iterator[bytes], job: Job, *, usual: str) -> Iterator[Piece]:
 
 def _names(cells: list[str]) -> list[str]:
     return [cell.strip(" \t\xa0\ufeff") for cell in cells]
+
+
+def _header(cells: list[str], job: Job) -> list[str]:
+    """Returns the columns' names. TEXT stands for a wanted "text" that no column has exactly."""
+    names = _names(cells)
+    missing = {path.lower(): path for path in job.read.text_field + job.fields if path not in names}
+    return [missing.get(name.lower(), name) for name in names]
 
 
 def _check_header(line: int, header: list[str], job: Job) -> None:
@@ -92,8 +103,14 @@ def _rows(steps: Iterator[bytes], job: Job, usual: str) -> Iterator[Row]:
     first = start
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if job.read.csv_quotes else csv.QUOTE_NONE
     delimiter = _delimiter(header, job, usual)
+    # A space after each of the header's delimiters shows that spaces there are only layout.
+    spaced = 0 < header.count(delimiter) == header.count(delimiter + " ")
     reader = csv.reader(
-        itertools.chain([header], lines), delimiter=delimiter, quoting=quoting, strict=True
+        itertools.chain([header], lines),
+        delimiter=delimiter,
+        quoting=quoting,
+        skipinitialspace=spaced,
+        strict=True,
     )
     try:
         for cells in reader:
@@ -108,7 +125,8 @@ def _rows(steps: Iterator[bytes], job: Job, usual: str) -> Iterator[Row]:
 def _delimiter(header: str, job: Job, usual: str) -> str:
     """Returns the delimiter under which the header has the text column."""
     for delimiter in (usual, ",", ";", "\t", "|"):
-        if job.read.text_field[0] in _names(next(csv.reader([header], delimiter=delimiter))):
+        cells = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
+        if job.read.text_field[0] in _header(cells, job):
             return delimiter
     return usual
 
@@ -116,8 +134,6 @@ def _delimiter(header: str, job: Job, usual: str) -> str:
 def _parse(header: list[str], rows: list[Row], collector: Collector) -> None:
     width = len(header)
     for line, cells in rows:
-        if width > 1 and _names(cells) == header:
-            continue  # Files joined by `cat` repeat it.
         if width > 1 and len(cells) == 1 and cells[0].isspace():
             continue
         if any(not cell.isascii() and _INVALID_BYTE.search(cell) for cell in cells):

@@ -30,16 +30,15 @@ def pieces(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
 def _array_pieces(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
     elements = _elements(steps, job)
     while True:
-        lines, raw, size = [], [], 0
+        batch, size = [], 0
         for line, data in elements:
-            lines.append(line)
-            raw.append(data)
+            batch.append((line, data))
             size += len(data)
             if size >= PIECE_SIZE:
                 break
-        if not raw:
+        if not batch:
             return
-        yield Piece(size, job, functools.partial(jsonl.parse_records, lines, raw, in_array=True))
+        yield Piece(size, job, functools.partial(jsonl.parse_records, batch, in_array=True))
 
 
 def _elements(steps: Iterator[bytes], job: Job) -> Iterator[tuple[int, bytes]]:

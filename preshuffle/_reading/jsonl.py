@@ -4,7 +4,7 @@ import functools
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypedDict
 
 import msgspec
@@ -40,31 +40,36 @@ def pieces(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
 def _parse_lines(first: int, run: bytes, collector: Collector) -> None:
     # Decoding line by line is as fast as msgspec's decode_lines, which would accept two records
     # on a line or one spread over several, and so lose count of the lines.
-    lines = io.BytesIO(run).readlines()
-    parse_records(range(first, first + len(lines)), lines, collector)
+    texts = _only_texts(io.BytesIO(run), collector.job)
+    if texts is None:
+        parse_records(enumerate(io.BytesIO(run), first), collector)
+    elif all(texts):
+        collector.records.texts = texts
+        collector.records.lines = list(range(first, first + len(texts)))
+    else:
+        for line, text in enumerate(texts, first):
+            collector.add_text(line, text)
+
+
+def _only_texts(lines: Iterable[bytes], job: Job) -> list[Any] | None:
+    """The fast path: each line's text or null, if that is all that is wanted and each has one."""
+    if len(job.read.text_field) > 1 or job.fields or job.whole_records:
+        return None
+    decode = _text_decoder(job.read.text_field[0])
+    try:
+        return [decode(data).text for data in lines] if decode else None
+    except _REFUSALS:
+        return None
 
 
 def parse_records(
-    lines: Sequence[int], raw: list[bytes], collector: Collector, *, in_array: bool = False
+    records: Iterable[tuple[int, bytes]], collector: Collector, *, in_array: bool = False
 ) -> None:
-    """Parses JSON records, each by the fastest means that can read it."""
+    """Parses (line, JSON) pairs, each by the fastest means that can read it."""
     job = collector.job
     paths = job.read.text_field
-    if len(paths) == 1 and not job.fields and not job.whole_records:
-        decode = _text_decoder(paths[0])
-        try:
-            texts = [decode(data).text for data in raw]
-        except _REFUSALS:
-            pass
-        else:
-            if all(texts):
-                collector.records.texts, collector.records.lines = texts, list(lines)
-            else:
-                for line, text in zip(lines, texts, strict=True):
-                    collector.add_text(line, text)
-            return
     decode = _record_decoder(None if job.whole_records else paths + job.fields)
-    for line, data in zip(lines, raw, strict=True):
+    for line, data in records:
         try:
             collector.add(line, decode(data))
             continue
@@ -80,16 +85,12 @@ def parse_records(
 
 
 @functools.cache
-def _text_decoder(key: str) -> Decode:
+def _text_decoder(key: str) -> Decode | None:
     # msgspec takes no field name that JSON would have to escape.
     if json.dumps(key, ensure_ascii=False) != f'"{key}"':
-        return _refuse
+        return None
     kind = msgspec.defstruct("Text", [("text", str | None)], rename={"text": key}, gc=False)
     return msgspec.json.Decoder(kind).decode
-
-
-def _refuse(data: bytes) -> Any:
-    raise msgspec.DecodeError
 
 
 @functools.cache

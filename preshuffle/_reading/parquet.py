@@ -23,8 +23,8 @@ from preshuffle._reading.streams import Stored
 
 # The checksum needs one pass over the file and decoding another; up to this size they share it.
 _IN_MEMORY = 32 << 20
-# The footer does not tell how far a column's dictionary inflates, so few rows are taken at once.
 _MOST_ROWS = 256
+_MOST_INFLATED = 256 << 20
 
 
 def pieces(file: IO[bytes], size: int, stored: Stored, job: Job) -> Iterator[Piece]:
@@ -73,9 +73,7 @@ def _runs(table: Any, job: Job) -> Iterator[list[Any]]:
         group = table.metadata.row_group(index)
         if not group.num_rows:
             continue
-        rows = PIECE_SIZE * group.num_rows // max(group.total_byte_size, 1)
-        step = min(max(rows, 1), _MOST_ROWS)
-        for batch in table.iter_batches(step, [index], columns, use_threads=False):
+        for batch in table.iter_batches(_rows_at_once(group), [index], columns, use_threads=False):
             held.append(batch)
             size += batch.nbytes
             if size >= PIECE_SIZE:
@@ -83,6 +81,18 @@ def _runs(table: Any, job: Job) -> Iterator[list[Any]]:
                 held, size = [], 0
     if held:
         yield held
+
+
+def _rows_at_once(group: Any) -> int:
+    """Returns how many rows of a row group are safe to decode together."""
+    rows = min(PIECE_SIZE * group.num_rows // max(group.total_byte_size, 1), _MOST_ROWS)
+    # The sizes in the footer count a dictionary once, but every row may repeat nearly all of it.
+    for column in map(group.column, range(group.num_columns)):
+        if column.has_dictionary_page:
+            stored = column.data_page_offset - column.dictionary_page_offset
+            size = stored * column.total_uncompressed_size // max(column.total_compressed_size, 1)
+            rows = min(rows, _MOST_INFLATED // max(size, 1))
+    return max(int(rows), 1)
 
 
 def _parse(first: int, rows: Any, collector: Collector) -> None:

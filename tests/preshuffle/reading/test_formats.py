@@ -51,6 +51,11 @@ def test_the_header_shows_the_delimiter(read: Read, name: str, delimiter: str) -
     assert records.fields["id"][:3] == ["0", "1", "2"]
 
 
+def test_a_header_typed_by_hand_is_understood(read: Read) -> None:
+    assert read("a.csv", 'ID, Text\n1, "a, b"\n2, c\n').texts == ["a, b", "c"]
+    assert read("a.csv", "Text,text\na, b\n").texts == [" b"]
+
+
 def test_bad_rows_are_skipped_one_by_one(read: Read) -> None:
     records = read("a.csv", b"id,text\n1,a,b\n2,\xff\n3,\n4,d\n", on_bad_record="skip")
     assert records.texts == ["d"]

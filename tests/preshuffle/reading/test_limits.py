@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import zstandard
 
@@ -62,6 +64,14 @@ def test_absurd_nesting_is_refused(tmp_path: Path, name: str) -> None:
     record = b'{"text":"a","m":' + b"[" * MIB + b"]" * MIB + b"}"
     content = record if name == "a.jsonl" else b"[" + record + b"]"
     assert "nested too deeply" in read_capped(tmp_path / name, [content])
+
+
+def test_a_parquet_dictionary_that_inflates_is_read_in_steps(tmp_path: Path) -> None:
+    column = pa.DictionaryArray.from_arrays([0] * 256, ["a" * 12 * MIB])
+    sink = io.BytesIO()
+    options = {"store_schema": False, "dictionary_pagesize_limit": 100 * MIB}
+    pq.write_table(pa.table({"text": column}), sink, compression="zstd", **options)
+    assert read_capped(tmp_path / "a.parquet", [sink.getvalue()]) == str(256 * 12 * MIB)
 
 
 def test_the_longest_zstd_window_is_read(tmp_path: Path) -> None:
