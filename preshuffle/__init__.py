@@ -1,1 +1,25 @@
-"""preshuffle: text shards in, the exact token batches of a training run out."""
+"""preshuffle: text shards in, the exact token batches of a training run out.
+
+The names in `__all__` are public. Modules whose names begin with an underscore are not.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from preshuffle._errors import DataError, PreshuffleError, UsageError
+
+if TYPE_CHECKING:
+    from preshuffle._format.manifest import Manifest
+    from preshuffle._format.verify import verify
+
+__version__ = "0.1.0"
+__all__ = ["DataError", "Manifest", "PreshuffleError", "UsageError", "verify"]
+
+# Loaded on first use, so that `preshuffle --help` need not wait for Arrow.
+_HOMES = {"Manifest": "_format.manifest", "verify": "_format.verify"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

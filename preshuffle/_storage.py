@@ -69,13 +69,22 @@ def open_write(url: str) -> Iterator[IO[bytes]]:
     os.makedirs(folder, exist_ok=True)
     partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.partial")
     try:
-        with open(partial, "wb") as file:
+        with naming_errors(path), open(partial, "wb") as file:
             yield file
         os.replace(partial, path)
-    except BaseException as error:
+    except BaseException:
         with contextlib.suppress(FileNotFoundError):
             os.remove(partial)
-        if isinstance(error, OSError) and error.errno and error.filename is None:
+        raise
+
+
+@contextlib.contextmanager
+def naming_errors(path: str) -> Iterator[None]:
+    """Adds `path` to a failed write, such as a full disk, which Python reports without one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
             error.filename = path
         raise
 
@@ -128,3 +137,15 @@ def remove_tree(url: str) -> None:
         return
     for name in sizes(url):
         remove(join(url, name))
+
+
+def size(url: str) -> int:
+    fs, path = filesystem(url)
+    return int(fs.size(path))
+
+
+def create(url: str, data: bytes) -> None:
+    """Writes a small file unless it exists, which raises FileExistsError."""
+    if exists(url):
+        raise FileExistsError(url)
+    write(url, data)

@@ -1,0 +1,62 @@
+"""One build, from its settings to its manifest."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import loky
+
+from pipeline._runners import choose_runner
+from preshuffle import _storage
+from preshuffle._errors import UsageError, plain_errors
+from preshuffle._format.manifest import Manifest, read_manifest
+from preshuffle._work import publish
+from preshuffle._work.job import Job
+from preshuffle._work.launch import launch, read_order
+from preshuffle._work.rerun import lock_output
+from preshuffle._work.settings import Settings
+from preshuffle._work.tokenize import tokenize_task
+from preshuffle._work.workers import start_pool
+
+# How many workers a cluster is planned for, unless --workers says.
+_CLUSTER_CORES = 256
+
+
+class Outcome(NamedTuple):
+    manifest: Manifest | None
+    already_built: bool = False
+
+
+def run_build(settings: Settings, beam_args: Sequence[str]) -> Outcome:
+    if not settings.input:
+        raise UsageError("--input is required: name a file, a folder, a glob or a URL")
+    runner = choose_runner(beam_args)
+    with plain_errors(), contextlib.ExitStack() as stack:
+        stack.enter_context(lock_output(_storage.absolute(settings.output)))
+        job = _launch(settings, runner.local)
+        if isinstance(job, Manifest):
+            return Outcome(job, already_built=True)
+        if runner.local:
+            stack.callback(publish.abandon, job)
+            if settings.workers != 1:
+                stack.enter_context(start_pool(job)).begin(
+                    tokenize_task, job, read_order(job).tasks
+                )
+        finished = runner.run(lambda root: _graph(root, job))
+        return Outcome(read_manifest(job.output) if finished else None)
+
+
+def prepare_job(settings: Settings) -> Job | None:
+    with lock_output(_storage.absolute(settings.output)):
+        job = _launch(settings, _storage.is_local(settings.work_dir or settings.output))
+    return job if isinstance(job, Job) else None
+
+
+def _launch(settings: Settings, local: bool) -> Job | Manifest:
+    return launch(settings, local=local, cores=loky.cpu_count() if local else _CLUSTER_CORES)
+
+
+def _graph(root: Any, job: Job) -> None:
+    import transforms
+
+    root | transforms.TokenizeShards(job) | transforms.WriteDataset(job)

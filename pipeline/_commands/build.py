@@ -1,0 +1,45 @@
+"""Turn text shards into shuffled, batch-aligned Parquet chunks.
+
+Each document is tokenized and ended with EOS. Documents are shuffled, joined into one stream and
+cut into rows; rows are shuffled and grouped into batches. The same documents, settings and seed
+give the same rows, however they are sharded and wherever the job runs.
+
+examples:
+  preshuffle build --input 'pile/*.jsonl.zst' --output out/
+  preshuffle build --input corpus/ --output out/ --tokenizer openai-community/gpt2 \\
+      --seq-length 1024 --batch-size 512 --text-field content
+  preshuffle build --config run.yaml --seed 7 --work-dir tokens/
+
+An interrupted build resumes when run again. Beam's flags, such as --runner, are passed on.
+"""
+
+import time
+from collections.abc import Sequence
+
+from pipeline import _flags
+from pipeline._commands import print_facts
+from preshuffle._work.settings import Settings
+
+
+def add_arguments(parser: _flags.Parser) -> None:
+    parser.usage = "%(prog)s --input PATH --output DIR [settings] [Beam's flags]"
+    _flags.add_settings(parser, Settings)
+
+
+def run(parser: _flags.Parser, arguments: Sequence[str]) -> None:
+    began = time.monotonic()
+    settings, beam_args = _flags.parse_job(parser, Settings, arguments)
+
+    from pipeline._build import run_build
+    from pipeline._display import show_progress
+    from pipeline._summary import summarize
+
+    with show_progress():
+        manifest, already_built = run_build(settings, beam_args)
+    if manifest is None:
+        print("The job was written down for a later launch; nothing has run yet.")
+    elif already_built:
+        print_facts(f"{settings.output} is already built: nothing to do.", summarize(manifest))
+    else:
+        seconds = time.monotonic() - began
+        print_facts(f"Built {settings.output} in {seconds:.1f} s.", summarize(manifest))

@@ -1,0 +1,1 @@
+"""Deciding, before tokenizing, which documents to drop and under what name."""

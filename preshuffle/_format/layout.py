@@ -1,0 +1,76 @@
+"""The schema, the file names and the batch-to-file arithmetic, for writer and readers alike."""
+
+import re
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+Split = Literal["train", "validation"]
+SPLITS: tuple[Split, ...] = ("train", "validation")
+FOLDERS: dict[Split, str] = {"train": "data", "validation": "validation"}
+MANIFEST = "manifest.json"
+TOKENIZER_FOLDER = "tokenizer"
+# Hidden, so that no reader of the dataset takes scratch files for data.
+SCRATCH_FOLDER = ".preshuffle"
+# By folder, the names that a dataset uses or that a reader's glob would take for its files.
+OWN_PATH = {
+    **dict.fromkeys(FOLDERS.values(), re.compile(r"[^/]*\.parquet")),
+    TOKENIZER_FOLDER: re.compile(r"tokenizer(_config)?\.(json|model)"),
+}
+
+
+def token_type(highest_id: int) -> np.dtype[Any]:
+    return np.dtype("<u2" if highest_id < 2**16 else "<i4")
+
+
+class Chunk(msgspec.Struct, frozen=True):
+    """One output file: its path within the dataset, and the batches and rows it holds."""
+
+    path: str
+    batches: range
+    uids: range
+
+
+class Layout(msgspec.Struct, frozen=True, kw_only=True):
+    """The shape of one split."""
+
+    split: Split
+    rows: int
+    row_length: int
+    batch_size: int
+    batches_per_chunk: int
+    highest_id: int
+    short_rows: bool = False
+
+    @property
+    def batches(self) -> int:
+        return -(-self.rows // self.batch_size)
+
+    @property
+    def chunk_count(self) -> int:
+        return -(-self.batches // self.batches_per_chunk)
+
+    @property
+    def schema(self) -> pa.Schema:
+        tokens = pa.list_(pa.from_numpy_dtype(token_type(self.highest_id)))
+        return pa.schema({"uid": pa.int64(), "batch_idx": pa.int64(), "token_ids": tokens})
+
+    def uids(self, batches: range) -> range:
+        size = self.batch_size
+        return range(batches.start * size, min(batches.stop * size, self.rows))
+
+    def chunk(self, number: int) -> Chunk:
+        """Returns chunk `number`, which is named after the checkpoint that has seen all of it.
+
+        With 2,187 batches, 1,000 to a chunk: train-001000, train-002000 and train-002187.
+        """
+        first = number * self.batches_per_chunk
+        batches = range(first, min(first + self.batches_per_chunk, self.batches))
+        width = max(6, len(str(self.batches)))
+        path = f"{FOLDERS[self.split]}/{self.split}-{batches.stop:0{width}}.parquet"
+        return Chunk(path, batches, self.uids(batches))
+
+    def chunks(self) -> list[Chunk]:
+        return [self.chunk(number) for number in range(self.chunk_count)]

@@ -1,0 +1,38 @@
+"""Numbers all blocks and records in input order, once every task is finished."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from preshuffle._errors import DataError
+from preshuffle._work import progress
+from preshuffle._work.blocks import Block
+from preshuffle._work.job import Job
+from preshuffle._work.tokenize import Tokenized
+
+
+class PlacedBlock(msgspec.Struct, frozen=True, array_like=True):
+    block: Block
+    number: int
+    first_shard: int
+    first_document: int
+
+
+class Census(msgspec.Struct, frozen=True, kw_only=True):
+    blocks: list[PlacedBlock]
+    records: int
+    tokens: int
+
+
+def take_census(job: Job, tasks: Iterable[Tokenized]) -> Census:
+    found = [(task.first_shard, block) for task in tasks for block in task.receipt.blocks]
+    found.sort(key=lambda each: (each[0], each[1].number, each[1].name))
+    placed: list[PlacedBlock] = []
+    records = 0
+    for first_shard, block in found:
+        placed.append(PlacedBlock(block, len(placed), first_shard, records))
+        records += block.records
+    if not records:
+        raise DataError("the input holds no documents; check --input")
+    progress.report("plan", found=4 * records)
+    return Census(blocks=placed, records=records, tokens=sum(block.tokens for _, block in found))

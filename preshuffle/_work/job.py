@@ -1,0 +1,71 @@
+"""What every step knows: the settings, the tokenizer and where files go."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from preshuffle import _storage
+from preshuffle._format.layout import SCRATCH_FOLDER, token_type
+from preshuffle._tokenizing.spec import TokenizerSpec
+from preshuffle._work.settings import Settings
+
+_MIB = 2**20
+# The two folders that builds make in a work folder.
+STORES_FOLDER, RUNS_FOLDER = "preshuffle-tokens", "preshuffle-runs"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A prepared build. It is small, whatever the input, and travels to every worker.
+
+    Get one from `pipeline.prepare` and hand it to the transforms; its fields are not public.
+    """
+
+    settings: Settings
+    tokenizer: TokenizerSpec
+    output: str
+    run_id: str
+    # Blocks and receipts, which later builds may reuse.
+    store: str
+    # This run's other scratch files.
+    scratch: str
+    # Whether all workers share a disk, so that tables can be parked in files.
+    local: bool
+    workers: int
+    # The build_id of the dataset that this build may replace.
+    replaces: str | None
+
+    @property
+    def staging(self) -> str:
+        return staging_folder(self.output, self.run_id)
+
+    @property
+    def tokenizer_url(self) -> str:
+        return _storage.join(self.scratch, self.tokenizer.file)
+
+    @property
+    def token_type(self) -> np.dtype[Any]:
+        return token_type(self.tokenizer.highest_id)
+
+    @property
+    def part_tokens(self) -> int:
+        return max(
+            1, size_in_bytes(self.settings.part_size, self.local) // self.token_type.itemsize
+        )
+
+    def partitions(self, index_rows: int) -> int:
+        """Chooses in how many pieces to handle a table of documents or spans."""
+        rows_each = 2**18 if self.local else 2**22
+        enough_to_share = min(self.workers, 1 + index_rows // 2**14)
+        return self.settings.partitions or max(enough_to_share, -(-index_rows // rows_each))
+
+
+def size_in_bytes(mebibytes: float | None, local: bool) -> int:
+    """Sizes a block or a part. Parcels number blocks x parts, so a cluster takes larger ones."""
+    return int((mebibytes or (32 if local else 256)) * _MIB)
+
+
+def staging_folder(output: str, run_id: str) -> str:
+    """Where a dataset's files wait until all of them are written."""
+    return _storage.join(output, SCRATCH_FOLDER, "staging", run_id)

@@ -1,0 +1,104 @@
+"""Moves a staged dataset into place, so that a folder never mixes two builds.
+
+A journal is written first, and says all that is to be done. Whoever finds one, be it a retry or
+the next build after a crash, can complete it.
+"""
+
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from preshuffle import _storage
+from preshuffle._errors import DataError
+from preshuffle._format.layout import MANIFEST, SCRATCH_FOLDER
+from preshuffle._format.manifest import Manifest, encode_manifest, find_manifest
+from preshuffle._work.job import RUNS_FOLDER, Job, staging_folder
+
+_MOVES_AT_ONCE = 16
+
+
+class _Journal(msgspec.Struct, frozen=True):
+    manifest: Manifest
+    obsolete: list[str]
+
+
+def _journal_url(output: str) -> str:
+    return _storage.join(output, SCRATCH_FOLDER, "journal.json")
+
+
+def publish(job: Job, manifest: Manifest) -> None:
+    old = find_manifest(job.output)
+    taken = DataError(
+        f"another build has written to {job.output} meanwhile; choose another --output"
+    )
+    if (old.build_id if old else None) != job.replaces:
+        raise taken
+    obsolete = {file.path for file in old.files} if old else set()
+    journal = _Journal(manifest, sorted(obsolete - {file.path for file in manifest.files}))
+    with contextlib.suppress(FileExistsError):
+        _storage.create(_journal_url(job.output), msgspec.json.encode(journal))
+    if not resume(job.output, job.run_id):
+        raise taken
+
+
+def resume(output: str, build_id: str | None = None) -> bool:
+    """Completes any journal. Says whether the dataset in `output` is now that of `build_id`."""
+    try:
+        journal = msgspec.json.decode(_storage.read(_journal_url(output)), type=_Journal)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    else:
+        _complete(output, journal)
+    manifest = find_manifest(output)
+    return manifest is not None and manifest.build_id == build_id
+
+
+def _complete(output: str, journal: _Journal) -> None:
+    manifest = journal.manifest
+    staging = staging_folder(output, manifest.build_id)
+    current = find_manifest(output)
+    if current is None or current.build_id != manifest.build_id:
+        _storage.remove(_storage.join(output, MANIFEST))
+        for path in journal.obsolete:
+            _storage.remove(_storage.join(output, path))
+            _remove_if_empty(os.path.dirname(_storage.join(output, path)))
+        with ThreadPoolExecutor(_MOVES_AT_ONCE) as threads:
+            list(threads.map(lambda file: _move(staging, output, file.path), manifest.files))
+        _storage.write(_storage.join(output, MANIFEST), encode_manifest(manifest))
+    _storage.remove(_journal_url(output))
+
+
+def _move(staging: str, output: str, path: str) -> None:
+    try:
+        _storage.move(_storage.join(staging, path), _storage.join(output, path))
+    except FileNotFoundError:
+        # An earlier attempt has moved it.
+        if not _storage.exists(_storage.join(output, path)):
+            raise
+
+
+def clear_scratch(job: Job) -> None:
+    """Removes what this and earlier runs left for this output, but not a kept token store."""
+    _storage.remove_tree(os.path.dirname(job.scratch))
+    if job.settings.work_dir:
+        _remove_if_empty(_storage.join(_storage.absolute(job.settings.work_dir), RUNS_FOLDER))
+    _storage.remove_tree(_storage.join(job.output, SCRATCH_FOLDER))
+
+
+def abandon(job: Job) -> None:
+    """Removes what a local run leaves that no later run can use, should it have failed."""
+    _storage.remove_tree(os.path.dirname(job.scratch))
+    if not _storage.exists(_journal_url(job.output)):
+        _storage.remove_tree(job.staging)
+    hidden = _storage.join(job.output, SCRATCH_FOLDER)
+    if _storage.is_local(hidden):
+        for folder, _, _ in os.walk(hidden, topdown=False):
+            _remove_if_empty(folder)
+
+
+def _remove_if_empty(folder: str) -> None:
+    if _storage.is_local(folder):
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)

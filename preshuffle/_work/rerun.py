@@ -1,0 +1,91 @@
+"""Decides whether a build may write to its output, and whether it has anything to do."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+
+from preshuffle import _options, _storage
+from preshuffle._errors import DataError, UsageError
+from preshuffle._format.hashing import file_checksum
+from preshuffle._format.layout import OWN_PATH
+from preshuffle._format.manifest import InputFile, Manifest
+from preshuffle._reading.shards import Shard
+from preshuffle._tokenizing.spec import TokenizerSpec
+from preshuffle._work.settings import DATA_GROUPS, Settings
+
+
+@contextlib.contextmanager
+def lock_output(output: str) -> Iterator[None]:
+    """Keeps other builds out of a local output. The lock goes with the process that holds it."""
+    if not _storage.is_local(output):
+        yield
+        return
+    if os.path.isfile(output):
+        raise UsageError(f"--output {output} is a file; name a folder")
+    existed = os.path.exists(output)
+    os.makedirs(output, exist_ok=True)
+    descriptor = os.open(output, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            existed = True
+            raise DataError(f"another build is writing to {output}; wait for it to end") from None
+        except OSError:
+            pass  # Some network file systems cannot lock a folder. Publishing checks again.
+        yield
+    finally:
+        if not existed and not os.listdir(output):
+            os.rmdir(output)
+        os.close(descriptor)
+
+
+def refuse_foreign_files(output: str, old: Manifest | None) -> None:
+    """Refuses an output in which the dataset would replace, or be mixed with, others' files."""
+    ours = {file.path for file in old.files} if old else set()
+    for folder, pattern in OWN_PATH.items():
+        for name in _storage.sizes(_storage.join(output, folder)):
+            if pattern.fullmatch(name) and f"{folder}/{name}" not in ours:
+                raise UsageError(
+                    f"{_storage.join(output, folder, name)} was not written by a preshuffle build "
+                    "here; move it away or choose another --output"
+                )
+
+
+def difference(
+    output: str,
+    old: Manifest,
+    settings: Settings,
+    tokenizer: TokenizerSpec,
+    shards: Sequence[Shard],
+) -> str | None:
+    """Says why the finished dataset is not the one asked for, or returns None if it is."""
+    asked = _options.values(settings, *DATA_GROUPS)
+    defaults = _options.values(Settings(input=settings.input, output=output), *DATA_GROUPS)
+    # The same tokenizer under another name or revision gives the same rows.
+    for name in asked.keys() - {"tokenizer", "tokenizer_revision"}:
+        was = old.settings.get(name, defaults[name])
+        if was != asked[name]:
+            return f"was built with --{name.replace('_', '-')} {was}, not {asked[name]}"
+    if old.tokenizer is None or old.tokenizer.hash != tokenizer.hash:
+        return "was built with another tokenizer"
+    if not shards:
+        return "holds a finished dataset"
+    if len(old.inputs) != len(shards):
+        return f"was built from {len(old.inputs):,} shards, not {len(shards):,}"
+    for was_input, shard in zip(old.inputs, shards, strict=True):
+        if not _same_input(was_input, shard):
+            return f"was built from other input ({shard.name} differs)"
+    present = _storage.sizes(output)
+    for file in old.files:
+        if present.get(file.path) != file.size:
+            return f"is damaged ({file.path})"
+    return None
+
+
+def _same_input(was: InputFile, shard: Shard) -> bool:
+    if (was.name, was.size) != (shard.name, shard.size):
+        return False
+    untouched = (was.url, was.version) == (shard.url, shard.version)
+    return untouched or file_checksum(shard.url) == was.checksum

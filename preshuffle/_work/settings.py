@@ -1,0 +1,82 @@
+"""The settings of a build, put together from the groups that each stage owns."""
+
+from dataclasses import dataclass
+
+from preshuffle._errors import UsageError
+from preshuffle._filtering.settings import FilterSettings
+from preshuffle._options import Group, option
+from preshuffle._planning.settings import RowSettings
+from preshuffle._reading.settings import InputSettings, ReadSettings
+from preshuffle._tokenizing.settings import EngineSettings, TokenizerSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputSettings(Group):
+    """Output."""
+
+    output: str = option("", "The folder or bucket URL to write the dataset to.", metavar="DIR")
+    overwrite: bool = option(
+        False, "Replace a finished dataset. The old one stays whole until the new one is ready."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.output:
+            raise UsageError("--output is required: say where to write")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Group):
+    """How the job runs (none of these changes the result)."""
+
+    workers: int | None = option(
+        None, "Processes on this machine. Default: all usable cores.", minimum=1, maximum=1024
+    )
+    work_dir: str | None = option(
+        None,
+        "Keep tokenized text here, so that a build with another seed, length or batch size need "
+        "not tokenize again. Default: a hidden folder in the output, removed on success.",
+        metavar="DIR",
+    )
+    partitions: int | None = option(
+        None,
+        "Pieces in which the document index is sorted. Default: chosen from its size.",
+        minimum=1,
+        maximum=2**20,
+    )
+    block_size: float | None = option(
+        None,
+        "MiB of input whose tokens are stored together. Default: 32 here, 256 on a cluster.",
+        metavar="MIB",
+        minimum=0.000001,
+        maximum=1024,
+    )
+    part_size: float | None = option(
+        None,
+        "MiB of rows that a worker assembles at once. Default: 32 here, 256 on a cluster.",
+        metavar="MIB",
+        minimum=0.000001,
+        maximum=1024,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(
+    InputSettings,
+    OutputSettings,
+    RowSettings,
+    TokenizerSettings,
+    ReadSettings,
+    FilterSettings,
+    RunSettings,
+    EngineSettings,
+):
+    """Every setting of a build, by keyword: `--seq-length 1024` is `seq_length=1024`.
+
+    A value that cannot work raises UsageError. docs/settings.md lists them all.
+    """
+
+
+# What a block holds depends on these and the tokenizer; the dataset, on DATA_GROUPS.
+BLOCK_GROUPS: tuple[type[Group], ...] = (ReadSettings, FilterSettings)
+DATA_GROUPS: tuple[type[Group], ...] = (RowSettings, TokenizerSettings, *BLOCK_GROUPS)

@@ -1,0 +1,40 @@
+"""Version ranges live here; requirements.txt holds the pins that are tested."""
+
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+PACKAGES = ["preshuffle", "pipeline", "transforms"]
+
+setup(
+    name="preshuffle",
+    version=re.search(r'__version__ = "(.+)"', (HERE / "preshuffle/__init__.py").read_text())[1],
+    description="Turns text shards into the exact token batches a language model trains on.",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.11",
+    packages=find_packages(include=[f"{name}*" for name in PACKAGES]),
+    package_data={name: ["py.typed"] for name in PACKAGES},
+    entry_points={"console_scripts": ["preshuffle = pipeline._cli:console_script"]},
+    install_requires=[
+        "apache-beam>=2.77,<3",
+        "backports.zstd>=1; python_version < '3.14'",
+        "fsspec>=2025.9",
+        "gigatoken>=0.10,<0.11",
+        "huggingface-hub>=1",
+        "loky>=3.5,<4",
+        "msgspec>=0.19",
+        "numpy>=2",
+        "pyarrow>=21",
+        "pyyaml>=6",
+        "rich>=13",
+        "tokenizers>=0.22,<1",
+        "tokie>=0.1.4,<0.2",
+        "transformers>=5,<6",
+        "xxhash>=3.5",
+        "zstandard>=0.23",
+    ],
+)

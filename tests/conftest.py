@@ -1,0 +1,100 @@
+import os
+from pathlib import Path
+
+import huggingface_hub
+import hypothesis
+import pytest
+
+import pipeline
+from pipeline._cli import main
+from tests.corpus import make_texts, write_shards
+
+# No cloud client may go looking for credentials or a metadata server.
+os.environ.update(
+    NO_GCE_CHECK="true",
+    GCE_METADATA_HOST="127.0.0.1:9",
+    GCE_METADATA_IP="127.0.0.1:9",
+    GCE_METADATA_ROOT="127.0.0.1:9",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def download_tokenizer(name):
+    patterns = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"]
+    return huggingface_hub.snapshot_download(name, allow_patterns=patterns)
+
+
+@pytest.fixture(scope="session")
+def pythia():
+    """A folder that holds Pythia's tokenizer."""
+    return download_tokenizer("EleutherAI/pythia-70m")
+
+
+@pytest.fixture(scope="session")
+def bert():
+    return download_tokenizer("google-bert/bert-base-uncased")
+
+
+@pytest.fixture(scope="session")
+def small(pythia):
+    """Settings, by name, that make a few chunks of a few hundred short texts."""
+    return {
+        "tokenizer": pythia,
+        "seq_length": 32,
+        "batch_size": 4,
+        "batches_per_chunk": 25,
+        "workers": 1,
+    }
+
+
+@pytest.fixture(scope="session")
+def small_flags(small):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in small.items()]
+
+
+@pytest.fixture(scope="session")
+def texts():
+    return make_texts(300)
+
+
+@pytest.fixture
+def shards(tmp_path, texts):
+    return write_shards(tmp_path / "in", texts)
+
+
+@pytest.fixture
+def settings_for(tmp_path, small):
+    """Returns small settings from tmp_path/in to tmp_path/out, with any changes."""
+    places = {"input": tmp_path / "in", "output": tmp_path / "out"}
+    return lambda **changes: pipeline.Settings(**small | places | changes)
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory, small, texts):
+    """A finished dataset of `texts`. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("built")
+    source = write_shards(folder / "in", texts)
+    pipeline.build(pipeline.Settings(input=source, output=folder / "out", **small))
+    return folder / "out"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process. Returns its status, output and error output."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

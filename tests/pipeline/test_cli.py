@@ -1,0 +1,130 @@
+"""The command, as a user meets it."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from pipeline import Settings
+from pipeline._flags import describe
+from preshuffle._options import options
+from tests.corpus import COMMAND, make_texts, read_rows, run_command, write_shard
+
+
+@pytest.fixture
+def places(tmp_path, small_flags):
+    return ["--input", tmp_path / "in", "--output", tmp_path / "out", *small_flags]
+
+
+def test_a_build_prints_progress_and_a_summary_and_nothing_else(shards, places):
+    result = run_command("build", *places, "--workers", 2)
+    assert result.returncode == 0, result.stderr
+    assert [line.split(":")[0] for line in result.stderr.splitlines()] == [
+        "Tokenizing",
+        "Shuffling",
+        "Moving tokens",
+        "Encoding rows",
+        "Writing chunks",
+    ]
+    assert "300 read, 300 kept" in result.stdout
+
+
+def test_a_terminal_gets_bars(shards, places):
+    ours, theirs = pty.openpty()
+    command = [*COMMAND, "build", *map(str, places)]
+    with subprocess.Popen(
+        command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ):
+        os.close(theirs)
+        shown = b""
+        while b"content hash" not in shown:
+            shown += os.read(ours, 65536)
+    os.close(ours)
+    assert "━" in shown.decode() and "B/s" in shown.decode()
+
+
+def test_an_error_in_a_worker_is_one_line(shards, places):
+    write_shard(shards / "03.jsonl.zst", [*make_texts(11), {"content": "x", "id": 1}])
+    result = run_command("build", *places, "--workers", 2)
+    assert result.returncode == 1
+    assert result.stderr == (
+        'preshuffle: 03.jsonl.zst line 12: no "text" field (found "content", "id"); '
+        "set --text-field\n"
+    )
+
+
+def test_a_truncated_shard_stops_the_build(cli, shards, places, tmp_path):
+    shard = shards / "01.jsonl.zst"
+    shard.write_bytes(shard.read_bytes()[:-40])
+    status, _, error = cli("build", *places)
+    assert status == 1 and "01.jsonl.zst" in error and error.count("\n") == 1
+    assert not (tmp_path / "out/manifest.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        (["--seq-lenght", "8"], 2, "no flag is named --seq-lenght; did you mean --seq-length?"),
+        (["--batch=8"], 2, "did you mean --batch-size?"),
+        (["--runer=FlinkRunner"], 2, "did you mean --runner?"),
+        (["--seed", "x"], 2, "--seed takes a whole number, not 'x'"),
+        (["--batch-size", "0"], 2, "--batch-size must be at least 1, not 0"),
+        (["--batch-size", "99999999"], 2, "--batch-size counts rows, not tokens"),
+        (["--shuffle", "all"], 2, "takes one of both, documents, rows, none"),
+        (["--config", "absent.yaml"], 2, "--config absent.yaml is not a file"),
+        (["--batch-size", "1024"], 1, "one batch needs 32,769; add input, or lower --batch-size"),
+        (["--min-doc-length", "9999"], 1, "every document was dropped (300 too_short)"),
+        (["--input", "nowhere/*.zst"], 1, "nowhere/*.zst"),
+    ],
+)
+def test_mistakes_get_one_line(cli, shards, places, flags, status, message):
+    found, _, error = cli("build", *places, *flags)
+    assert (found, message in error.splitlines()[-1]) == (status, True), error
+
+
+def test_missing_arguments_are_named(cli):
+    assert cli("build", "--output", "x")[::2] == (
+        2,
+        "preshuffle: --input is required: name a file, a folder, a glob or a URL\n",
+    )
+    assert "--output is required" in cli("build", "--input", "x")[2]
+    assert "did you mean build?" in cli("biuld")[2]
+
+
+def test_flags_override_a_config_file(cli, built, shards, small, tmp_path):
+    config = small | {"input": str(shards), "output": str(tmp_path / "out"), "seed": 1}
+    lines = [f"{name.replace('_', '-')}: {json.dumps(value)}\r\n" for name, value in config.items()]
+    (tmp_path / "run.yaml").write_text("".join(lines), encoding="utf-8-sig")
+    assert cli("build", "--config", tmp_path / "run.yaml", "--seed", 1234)[0] == 0
+    assert read_rows(tmp_path / "out") == read_rows(built)
+
+
+def test_a_mistyped_config_key_is_refused(cli, tmp_path):
+    (tmp_path / "run.yaml").write_text("seq_lenght: 8\n")
+    status, _, error = cli("build", "--config", tmp_path / "run.yaml")
+    assert status == 2 and "did you mean seq-length?" in error
+
+
+def test_a_dotted_text_field(cli, built, texts, places, tmp_path):
+    write_shard(tmp_path / "in/a.jsonl", [{"page": {"body": text}} for text in texts])
+    assert cli("build", *places, "--text-field", "page.body")[0] == 0
+    assert read_rows(tmp_path / "out") == read_rows(built)
+
+
+def test_help_covers_every_setting():
+    shown = "".join(run_command("build", "--help").stdout.split())
+    for each in options(Settings):
+        assert each.flag in shown and "".join(describe(each).split()) in shown
+
+
+@pytest.mark.parametrize(
+    "code", ["import preshuffle; preshuffle.verify", "from pipeline._cli import main; main(['-h'])"]
+)
+def test_the_library_and_help_load_no_heavy_framework(code):
+    check = (
+        "; import sys; sys.exit(bool({'apache_beam', 'transformers', 'torch'} & set(sys.modules)))"
+    )
+    subprocess.run([sys.executable, "-c", code + check], check=True, capture_output=True)

@@ -1,0 +1,95 @@
+"""What a second build on the same output does."""
+
+import os
+
+import pytest
+
+import pipeline
+import preshuffle
+from tests import reference
+from tests.corpus import file_bytes, make_texts, read_rows, write_shard
+
+
+@pytest.fixture
+def out(shards, settings_for, tmp_path):
+    pipeline.build(settings_for())
+    return tmp_path / "out"
+
+
+def modified(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_a_finished_build_leaves_no_scratch_files(out):
+    assert not list(out.rglob(".*"))
+
+
+def test_the_same_build_does_nothing_even_if_inputs_were_touched(out, shards, settings_for):
+    before = modified(out)
+    os.utime(shards / "01.jsonl.zst", (1, 1))
+    assert pipeline.build(settings_for(workers=2, partitions=3)) == preshuffle.verify(out)
+    assert modified(out) == before
+
+
+def test_other_settings_are_refused(out, settings_for):
+    before = file_bytes(out)
+    with pytest.raises(preshuffle.UsageError, match=r"--seed 1234, not 5; pass --overwrite"):
+        pipeline.build(settings_for(seed=5))
+    assert file_bytes(out) == before
+
+
+def test_other_input_is_refused(out, shards, settings_for):
+    write_shard(shards / "01.jsonl.zst", make_texts(100, seed=9))
+    with pytest.raises(preshuffle.UsageError, match=r"01\.jsonl\.zst differs.*--overwrite"):
+        pipeline.build(settings_for())
+
+
+def test_a_dataset_that_lost_a_chunk_does_not_pass_for_finished(out, settings_for):
+    (out / "data/train-000025.parquet").unlink()
+    with pytest.raises(preshuffle.UsageError, match=r"damaged \(data/train-000025\.parquet\)"):
+        pipeline.build(settings_for())
+
+
+def test_overwrite_replaces_its_own_files_and_no_others(out, texts, settings_for):
+    theirs = [out / "notes.txt", out / "data/notes.txt", out / "plots/loss.parquet"]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    settings = settings_for(overwrite=True, batches_per_chunk=40, seed=5)
+    pipeline.build(settings)
+    assert read_rows(out) == reference.rows(texts, settings)
+    assert [path.read_text() for path in theirs] == ["mine"] * 3
+
+
+def test_a_failed_overwrite_leaves_the_old_dataset_whole(out, settings_for):
+    old = preshuffle.verify(out)
+    with pytest.raises(preshuffle.DataError, match="one batch needs"):
+        pipeline.build(settings_for(overwrite=True, batch_size=10_000))
+    assert preshuffle.verify(out) == old
+
+
+@pytest.mark.parametrize("name", ["data/train-000025.parquet", "data/x.parquet", "manifest.json"])
+def test_someone_elses_file_is_never_replaced(shards, settings_for, tmp_path, name):
+    path = tmp_path / "out" / name
+    path.parent.mkdir(parents=True)
+    path.write_text("{}")
+    with pytest.raises(preshuffle.PreshuffleError, match=name):
+        pipeline.build(settings_for(overwrite=True))
+    assert file_bytes(tmp_path / "out") == {name: b"{}"}
+
+
+def test_a_kept_work_folder_spares_tokenizing(shards, texts, settings_for, tmp_path):
+    work = tmp_path / "work"
+    pipeline.build(settings_for(work_dir=work))
+    stored = {path: time for path, time in modified(work).items() if path.is_file()}
+    settings = settings_for(work_dir=work, output=tmp_path / "again", seed=5, seq_length=20)
+    pipeline.build(settings)
+    assert read_rows(tmp_path / "again") == reference.rows(texts, settings)
+    assert {path: time for path, time in modified(work).items() if path.is_file()} == stored != {}
+
+
+def test_an_output_inside_the_input_folder_is_not_read(shards, settings_for):
+    first = pipeline.build(settings_for(output=shards / "out"))
+    assert (
+        pipeline.build(settings_for(output=shards / "out", overwrite=True)).inputs == first.inputs
+    )

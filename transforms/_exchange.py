@@ -1,0 +1,30 @@
+"""The one transform that regroups tables."""
+
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.pvalue import PCollection
+
+from preshuffle._work.exchange import Delivery
+from preshuffle._work.job import Job
+from transforms._steps import JobTransform
+
+
+class Exchange(JobTransform):
+    """Takes the parcels that steps sent to the exchange `name`, and emits a delivery per key."""
+
+    def __init__(self, job: Job, name: str) -> None:
+        super().__init__(job)
+        self.label = f"Exchange({name})"
+        self._name = name
+
+    def expand(self, parcels: PCollection) -> PCollection:
+        if self._job.local:
+            grouped = parcels | beam.CombinePerKey(sum).with_input_types(tuple[int, int])
+        else:
+            grouped = parcels | beam.GroupByKey().with_input_types(tuple[int, bytes])
+        return grouped | beam.Map(_address, self._name)
+
+
+def _address(group: Any, name: str) -> Any:
+    return Delivery(name, *group)
