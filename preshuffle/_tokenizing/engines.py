@@ -1,0 +1,76 @@
+"""The three libraries that turn text into ids, behind one call, each on a single thread."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
+"""The ids of some texts end to end, and how many each text has."""
+Engine = Callable[[Sequence[bytes]], Encoded]
+
+
+class Reference:
+    """Hugging Face's tokenizers, whose ids are right by definition."""
+
+    def __init__(self, tokenizer: Any, parse_special: bool) -> None:
+        self.tokenizer = tokenizer
+        tokenizer.encode_special_tokens = not parse_special
+
+    @classmethod
+    def load(cls, data: bytes, parse_special: bool) -> "Reference":
+        from tokenizers import Tokenizer
+
+        return cls(Tokenizer.from_buffer(data), parse_special)
+
+    def __call__(self, texts: Sequence[bytes]) -> Encoded:
+        # A batch of one runs on this thread, and unlike `encode` it tracks no offsets.
+        encode = self.tokenizer.encode_batch_fast
+        return _flatten(
+            [np.array(encode([t.decode()], add_special_tokens=False)[0].ids, "u4") for t in texts]
+        )
+
+
+def load_fast(name: str, data: bytes) -> Engine:
+    """Loads gigatoken or tokie. Either raises if it does not support the tokenizer.
+
+    The engine is not told of the special tokens: text that spells one out is ordinary text to it.
+    """
+    fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    added = [t for t in msgspec.json.decode(fields["added_tokens"]) if not t["special"]]
+    plain = msgspec.json.encode({**fields, "added_tokens": added, "post_processor": None})
+    return _gigatoken(plain) if name == "gigatoken" else _tokie(plain)
+
+
+def _gigatoken(data: bytes) -> Engine:
+    import gigatoken
+
+    tokenizer = gigatoken.Tokenizer.from_json(data)
+
+    def encode(texts: Sequence[bytes]) -> Encoded:
+        lists = tokenizer.encode_batch(list(texts), parallel=False).layout
+        return np.asarray(lists.content.data), np.diff(lists.offsets.data).astype(np.int64)
+
+    return encode
+
+
+def _tokie(data: bytes) -> Engine:
+    import tokie
+
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        file.write(data)
+        file.flush()
+        tokenizer = tokie.Tokenizer.from_json(file.name)
+
+    def encode(texts: Sequence[bytes]) -> Encoded:
+        return _flatten([np.array(tokenizer.encode(t.decode(), False).ids, "u4") for t in texts])
+
+    return encode
+
+
+def _flatten(arrays: list[NDArray[np.uint32]]) -> Encoded:
+    lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
+    return np.concatenate(arrays) if arrays else np.empty(0, np.uint32), lengths
