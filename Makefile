@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: install demo test lint docs pins
+.PHONY: install demo test lint docs pins bench
 
 install: $(READY)
 
@@ -30,3 +30,8 @@ docs: $(READY)
 
 pins: $(READY)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate setup.py -o requirements.txt
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(SUITES)
+
+include $(wildcard mk/*.mk)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+from preshuffle._terminal import amount
 from preshuffle._work import progress
 from preshuffle._work.progress import Progress, Stage
 
@@ -19,16 +20,6 @@ _LABELS: dict[Stage, tuple[str, str]] = {
     "write": ("Writing chunks", " batches"),
 }
 _SECONDS_BETWEEN_LINES = 10
-
-
-def amount(number: float, unit: str = "") -> str:
-    """Gives three digits: 1234567 is `1.23 MB` for the unit "B", and `1.23M rows` for " rows"."""
-    prefix = ""
-    for larger in "kMGTP":
-        if number < 999.5:
-            break
-        number, prefix = number / 1000, larger
-    return f"{number:.3g} {prefix}B" if unit == "B" else f"{number:.3g}{prefix}{unit}"
 
 
 @dataclass

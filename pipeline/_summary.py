@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from pipeline._display import amount
 from preshuffle._format.manifest import Manifest
+from preshuffle._terminal import amount
 
 _MOST_NAMES = 5
 

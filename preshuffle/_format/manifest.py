@@ -17,6 +17,7 @@ class InputFile(msgspec.Struct, frozen=True, kw_only=True):
     url: str
     size: int
     version: str
+    source: str
     checksum: str
 
 
@@ -88,6 +89,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     accounts: Accounts
     settings: dict[str, Any]
     tokenizer: TokenizerSpec | None
+    filters_checksum: str | None = None
     libraries: dict[str, str]
     files: list[OutputFile]
     inputs: list[InputFile]

@@ -34,7 +34,6 @@ def route_index(job: Job, placed: PlacedBlock, records: int) -> Iterator[Parcel]
     index = blocks.read_index(job.store, placed.block)
     index = with_columns(
         index,
-        shard=column(index, "shard") + np.int32(placed.first_shard),
         document=placed.first_document + np.arange(len(index)),
         block=np.full(len(index), placed.number, np.int32),
         start=offsets(column(index, "length"))[:-1],
@@ -46,7 +45,7 @@ def route_index(job: Job, placed: PlacedBlock, records: int) -> Iterator[Parcel]
 
 def select_documents(job: Job, partition: int, index: pa.Table) -> Iterator[Parcel | Selection]:
     kept, accounts = selection.select(index.combine_chunks())
-    kept = kept.drop_columns(["shard", "line", "dropped"])
+    kept = kept.drop_columns(["file", "line", "dropped"])
     yield from send(job, SELECTED, str(partition), kept, np.full(len(kept), partition))
     yield accounts
     progress.report("plan", done=len(index) + 2 * (len(index) - len(kept)))

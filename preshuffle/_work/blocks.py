@@ -18,9 +18,12 @@ INDEX_SCHEMA = pa.schema(
         "hash_high": pa.uint64(),
         "hash_low": pa.uint64(),
         "length": pa.int64(),
-        "shard": pa.int32(),
+        "file": pa.string(),
         "line": pa.int64(),
+        "source": pa.string(),
+        "id": pa.string(),
         "dropped": pa.string(),
+        "detail": pa.string(),
     }
 )
 

@@ -14,7 +14,6 @@ from preshuffle._work.tokenize import Tokenized
 class PlacedBlock(msgspec.Struct, frozen=True, array_like=True):
     block: Block
     number: int
-    first_shard: int
     first_document: int
 
 
@@ -29,8 +28,8 @@ def take_census(job: Job, tasks: Iterable[Tokenized]) -> Census:
     found.sort(key=lambda each: (each[0], each[1].number, each[1].name))
     placed: list[PlacedBlock] = []
     records = 0
-    for first_shard, block in found:
-        placed.append(PlacedBlock(block, len(placed), first_shard, records))
+    for _, block in found:
+        placed.append(PlacedBlock(block, len(placed), records))
         records += block.records
     if not records:
         raise DataError("the input holds no documents; check --input")

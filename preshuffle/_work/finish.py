@@ -79,12 +79,20 @@ def _draw_up(
         accounts=accounts,
         settings=_options.values(job.settings, *DATA_GROUPS),
         tokenizer=job.tokenizer,
+        filters_checksum=job.filters_checksum,
         libraries=_library_versions(),
         files=sorted(
             [*(chunk.file for chunk in chunks), _stage_tokenizer(job)], key=lambda f: f.path
         ),
         inputs=[
-            InputFile(name=s.name, url=s.url, size=s.size, version=s.version, checksum=checksums[n])
+            InputFile(
+                name=s.name,
+                url=s.url,
+                size=s.size,
+                version=s.version,
+                source=s.source,
+                checksum=checksums[n],
+            )
             for n, s in enumerate(listing.shards)
         ],
         passed_over=listing.passed_over,

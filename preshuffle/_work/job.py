@@ -24,6 +24,8 @@ class Job:
 
     settings: Settings
     tokenizer: TokenizerSpec
+    # Of what the filters took from files: evaluation texts, the code of a user's function.
+    filters_checksum: str
     output: str
     run_id: str
     # Blocks and receipts, which later builds may reuse.
@@ -43,6 +45,10 @@ class Job:
     @property
     def tokenizer_url(self) -> str:
         return _storage.join(self.scratch, self.tokenizer.file)
+
+    @property
+    def filters_url(self) -> str:
+        return _storage.join(self.scratch, "filters")
 
     @property
     def token_type(self) -> np.dtype[Any]:

@@ -8,6 +8,7 @@ import msgspec
 
 from preshuffle import _options, _storage
 from preshuffle._errors import UsageError
+from preshuffle._filtering.filters import prepare_filters
 from preshuffle._format.hashing import checksum
 from preshuffle._format.layout import SCRATCH_FOLDER
 from preshuffle._format.manifest import Manifest, find_manifest
@@ -15,6 +16,7 @@ from preshuffle._reading.shards import Shard, find_shards
 from preshuffle._tokenizing.resolve import resolve_tokenizer
 from preshuffle._tokenizing.spec import TokenizerSpec
 from preshuffle._work import progress, publish, rerun
+from preshuffle._work.estimate import refuse_full_disk
 from preshuffle._work.job import RUNS_FOLDER, STORES_FOLDER, Job, size_in_bytes
 from preshuffle._work.settings import BLOCK_GROUPS, Settings
 from preshuffle._work.tasks import Task, plan_tasks
@@ -58,8 +60,9 @@ def launch(settings: Settings, *, local: bool, cores: int) -> Job | Manifest:
     old = find_manifest(output)
     rerun.refuse_foreign_files(output, old)
     tokenizer, tokenizer_file = resolve_tokenizer(settings, settings.tokenizer_engine)
+    filters = prepare_filters(settings)
     if old is not None and not settings.overwrite:
-        reason = rerun.difference(output, old, settings, tokenizer, shards)
+        reason = rerun.difference(output, old, settings, tokenizer, checksum(filters), shards)
         if reason is None:
             return old
         raise UsageError(f"{settings.output} {reason}; pass --overwrite to replace it")
@@ -72,9 +75,10 @@ def launch(settings: Settings, *, local: bool, cores: int) -> Job | Manifest:
     job = Job(
         settings=settings,
         tokenizer=tokenizer,
+        filters_checksum=checksum(filters),
         output=output,
         run_id=run_id,
-        store=_storage.join(work, STORES_FOLDER, _store_name(settings, tokenizer)),
+        store=_storage.join(work, STORES_FOLDER, _store_name(settings, tokenizer, filters)),
         scratch=_storage.join(runs, run_id),
         local=local,
         workers=settings.workers or min(cores, worth_starting),
@@ -85,17 +89,21 @@ def launch(settings: Settings, *, local: bool, cores: int) -> Job | Manifest:
     block_bytes = size_in_bytes(settings.block_size, job.local)
     tasks = plan_tasks(shards, job.workers, block_bytes, _storage.sizes(job.store))
     _storage.write(job.tokenizer_url, tokenizer_file)
+    _storage.write(job.filters_url, filters)
+    refuse_full_disk(job, shards)
     order = Order(tasks, list(listing.passed_over) if listing else [])
     _storage.write(_order_url(job), msgspec.msgpack.encode(order))
     progress.report("tokenize", found=sum(task.size for task in tasks))
     return job
 
 
-def _store_name(settings: Settings, tokenizer: TokenizerSpec) -> str:
+def _store_name(settings: Settings, tokenizer: TokenizerSpec, filters: bytes) -> str:
     """Names everything but the input that decides what a block holds."""
     tokens = [tokenizer.hash, tokenizer.prefix, tokenizer.suffix, tokenizer.parse_special]
     return checksum(
-        msgspec.json.encode([_STORE_VERSION, tokens, _options.values(settings, *BLOCK_GROUPS)])
+        msgspec.json.encode(
+            [_STORE_VERSION, tokens, checksum(filters), _options.values(settings, *BLOCK_GROUPS)]
+        )
     )
 
 

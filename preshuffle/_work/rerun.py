@@ -58,6 +58,7 @@ def difference(
     old: Manifest,
     settings: Settings,
     tokenizer: TokenizerSpec,
+    filters_checksum: str,
     shards: Sequence[Shard],
 ) -> str | None:
     """Says why the finished dataset is not the one asked for, or returns None if it is."""
@@ -70,6 +71,8 @@ def difference(
             return f"was built with --{name.replace('_', '-')} {was}, not {asked[name]}"
     if old.tokenizer is None or old.tokenizer.hash != tokenizer.hash:
         return "was built with another tokenizer"
+    if old.filters_checksum != filters_checksum:
+        return "was built with other evaluation texts or another filter function"
     if not shards:
         return "holds a finished dataset"
     if len(old.inputs) != len(shards):
@@ -85,7 +88,7 @@ def difference(
 
 
 def _same_input(was: InputFile, shard: Shard) -> bool:
-    if (was.name, was.size) != (shard.name, shard.size):
+    if (was.name, was.size, was.source) != (shard.name, shard.size, shard.source):
         return False
     untouched = (was.url, was.version) == (shard.url, shard.version)
     return untouched or file_checksum(shard.url) == was.checksum

@@ -26,6 +26,21 @@ class OutputSettings(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LabelSettings(Group):
+    """Labels."""
+
+    source_field: str | None = option(
+        None,
+        "The field that names a document's source, such as meta.pile_set_name. Without it, the "
+        "source is the NAME of --input NAME=PATH.",
+        metavar="FIELD",
+    )
+    id_field: str | None = option(
+        None, "A field, such as id or url, to record for each document.", metavar="FIELD"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunSettings(Group):
     """How the job runs (none of these changes the result)."""
 
@@ -67,6 +82,7 @@ class Settings(
     RowSettings,
     TokenizerSettings,
     ReadSettings,
+    LabelSettings,
     FilterSettings,
     RunSettings,
     EngineSettings,
@@ -78,5 +94,5 @@ class Settings(
 
 
 # What a block holds depends on these and the tokenizer; the dataset, on DATA_GROUPS.
-BLOCK_GROUPS: tuple[type[Group], ...] = (ReadSettings, FilterSettings)
+BLOCK_GROUPS: tuple[type[Group], ...] = (ReadSettings, LabelSettings, FilterSettings)
 DATA_GROUPS: tuple[type[Group], ...] = (RowSettings, TokenizerSettings, *BLOCK_GROUPS)

@@ -6,7 +6,7 @@ import pytest
 
 from preshuffle._planning.order import document_keys, permute, ranges
 from preshuffle._planning.shuffling import sort_by_key
-from preshuffle._work.tokenize import content_hashes
+from preshuffle._work.lots import content_hashes
 from tests import reference
 
 N = 100_000
