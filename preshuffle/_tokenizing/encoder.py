@@ -1,39 +1,101 @@
-"""Encodes documents in a worker."""
+"""Encodes documents in a worker, which needs the tokenizer.json and nothing else."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from preshuffle import _storage
-from preshuffle._tokenizing.engines import Encoded, Engine, Reference, load_fast
+from preshuffle._errors import DataError
+from preshuffle._tokenizing.engines import Encoded, Reference
+from preshuffle._tokenizing.routing import Router
 from preshuffle._tokenizing.spec import TokenizerSpec
+
+# The reference is up to a hundred times slower, so this share costs one or two percent.
+_CHECK_ONE_BYTE_IN = 8192
+_CHECK_AT_LEAST_BYTES = 64
+
+_loading = threading.Lock()
 
 
 class Encoder:
+    """Turns documents into the reference's ids and back. Threads may share one; they take turns."""
+
     def __init__(self, spec: TokenizerSpec, data: bytes) -> None:
         self._spec = spec
         self._data = data
+        self._lock = threading.Lock()
+
+    def encode(self, texts: Sequence[bytes]) -> Encoded:
+        """Returns the ids of UTF-8 `texts` end to end, and the number of ids of each.
+
+        The spec's prefix and suffix are not added.
+        """
+        if not texts:
+            return np.empty(0, np.uint32), np.empty(0, np.int64)
+        with self._lock:
+            encoded = self._router(texts)
+            if self._spec.engine != "reference":
+                self._spot_check(texts, encoded)
+        return encoded
+
+    def decode(self, ids: Sequence[int] | NDArray[np.integer[Any]]) -> str:
+        """Returns the text of `ids`, special tokens included."""
+        with self._lock:
+            decode = self._reference.tokenizer.decode
+            return str(decode(np.asarray(ids).tolist(), skip_special_tokens=False))
 
     @functools.cached_property
     def _reference(self) -> Reference:
         return Reference.load(self._data, self._spec.parse_special)
 
     @functools.cached_property
-    def _engine(self) -> Engine:
-        name = self._spec.engine
-        return self._reference if name == "reference" else load_fast(name, self._data)
+    def _router(self) -> Router:
+        return Router(self._spec.engine, self._data, self._spec.parse_special, self._reference)
 
-    def encode(self, texts: Sequence[bytes]) -> Encoded:
-        return self._engine(texts)
+    def _spot_check(self, texts: Sequence[bytes], encoded: Encoded) -> None:
+        """Compares the start of one document, chosen by the call's contents, with the reference."""
+        ids, lengths = encoded
+        index = xxhash.xxh3_64_intdigest(lengths.tobytes()) % len(texts)
+        text = texts[index]
+        # Four bytes a token is near enough, and saves a pass over the texts.
+        size = max(_CHECK_AT_LEAST_BYTES, 4 * len(ids) // _CHECK_ONE_BYTE_IN)
+        window = text[: 2 * size]
+        sample = window[: self._router.cutter.after(window, size)]
+        start = int(lengths[:index].sum())
+        actual = ids[start : start + lengths[index]]
+        if len(sample) == len(window) < len(text):
+            # No safe cut is near, so these ids say nothing of a shorter text: encode one anew.
+            sample = sample.decode(errors="ignore").encode()
+            actual, text = self._router([sample])[0], sample
+        expected = self._reference([sample])[0]
+        if not np.array_equal(actual if sample == text else actual[: len(expected)], expected):
+            raise DataError(
+                f"{self._spec.engine} and the reference give different ids with tokenizer "
+                f"{self._spec.name} for the document starting {sample.decode()[:40]!r}; "
+                "rerun with --tokenizer-engine reference"
+            )
 
-    def decode(self, ids: Sequence[int] | NDArray[np.integer[Any]]) -> str:
-        decode = self._reference.tokenizer.decode
-        return str(decode(np.asarray(ids).tolist(), skip_special_tokens=False))
 
-
-@functools.cache
 def load_encoder(spec: TokenizerSpec, url: str) -> Encoder:
-    return Encoder(spec, _storage.read(url))
+    """Returns this process's encoder for `spec`, whose tokenizer.json is at `url`."""
+    with _loading:
+        return _load(spec, url)
+
+
+# An engine's cache takes long to warm, but a process that runs many builds must not keep them all.
+@functools.lru_cache(maxsize=4)
+def _load(spec: TokenizerSpec, url: str) -> Encoder:
+    try:
+        data = _storage.read(url)
+    except FileNotFoundError:
+        raise DataError(f"{url} is missing; restore it or build again") from None
+    if xxhash.xxh3_128_hexdigest(data) != spec.hash:
+        raise DataError(
+            f"{url} is not the file of tokenizer {spec.name}; restore it or build again"
+        )
+    return Encoder(spec, data)

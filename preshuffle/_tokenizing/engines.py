@@ -1,5 +1,6 @@
 """The three libraries that turn text into ids, behind one call, each on a single thread."""
 
+import os
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ class Reference:
     """Hugging Face's tokenizers, whose ids are right by definition."""
 
     def __init__(self, tokenizer: Any, parse_special: bool) -> None:
+        # The pipeline already runs a process per core.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self.tokenizer = tokenizer
         tokenizer.encode_special_tokens = not parse_special
 
@@ -27,22 +30,38 @@ class Reference:
         return cls(Tokenizer.from_buffer(data), parse_special)
 
     def __call__(self, texts: Sequence[bytes]) -> Encoded:
-        # A batch of one runs on this thread, and unlike `encode` it tracks no offsets.
+        # One at a time to bound memory; unlike `encode`, the batch call tracks no offsets.
         encode = self.tokenizer.encode_batch_fast
         return _flatten(
             [np.array(encode([t.decode()], add_special_tokens=False)[0].ids, "u4") for t in texts]
         )
 
 
-def load_fast(name: str, data: bytes) -> Engine:
+def load_fast(name: str, data: bytes, parse_special: bool) -> Engine:
     """Loads gigatoken or tokie. Either raises if it does not support the tokenizer.
 
-    The engine is not told of the special tokens: text that spells one out is ordinary text to it.
+    Neither can be told to leave special tokens unparsed, so for that it is not told of them.
     """
     fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-    added = [t for t in msgspec.json.decode(fields["added_tokens"]) if not t["special"]]
+    added = [
+        t for t in msgspec.json.decode(fields["added_tokens"]) if parse_special or not t["special"]
+    ]
     plain = msgspec.json.encode({**fields, "added_tokens": added, "post_processor": None})
     return _gigatoken(plain) if name == "gigatoken" else _tokie(plain)
+
+
+def concatenate(parts: list[Encoded]) -> Encoded:
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate([ids for ids, _ in parts]), np.concatenate([n for _, n in parts])
+
+
+def disagreements(one: Encoded, other: Encoded) -> list[int]:
+    """Returns the indices of the texts whose ids differ."""
+    if np.array_equal(one[1], other[1]) and np.array_equal(one[0], other[0]):
+        return []
+    left, right = (np.split(ids, np.cumsum(lengths)[:-1]) for ids, lengths in (one, other))
+    return [i for i, (a, b) in enumerate(zip(left, right, strict=True)) if not np.array_equal(a, b)]
 
 
 def _gigatoken(data: bytes) -> Engine:
