@@ -1,5 +1,6 @@
 """The three libraries that turn text into ids, behind one call, each on a single thread."""
 
+import mmap
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -12,6 +13,10 @@ from numpy.typing import NDArray
 Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
 """The ids of some texts end to end, and how many each text has."""
 Engine = Callable[[Sequence[bytes]], Encoded]
+
+_MAX_GROWTH_BYTES = 256 << 20
+_MIN_TOKENS_PER_LOAD = 1 << 24
+_MAX_TOKENS_PER_LOAD = 1 << 29
 
 
 class Reference:
@@ -47,7 +52,7 @@ def load_fast(name: str, data: bytes, parse_special: bool) -> Engine:
         t for t in msgspec.json.decode(fields["added_tokens"]) if parse_special or not t["special"]
     ]
     plain = msgspec.json.encode({**fields, "added_tokens": added, "post_processor": None})
-    return _gigatoken(plain) if name == "gigatoken" else _tokie(plain)
+    return _Gigatoken(plain) if name == "gigatoken" else _tokie(plain)
 
 
 def concatenate(parts: list[Encoded]) -> Encoded:
@@ -64,16 +69,41 @@ def disagreements(one: Encoded, other: Encoded) -> list[int]:
     return [i for i, (a, b) in enumerate(zip(left, right, strict=True)) if not np.array_equal(a, b)]
 
 
-def _gigatoken(data: bytes) -> Engine:
-    import gigatoken
+class _Gigatoken:
+    """gigatoken remembers every distinct word, at some 55 bytes each, until it is loaded anew.
 
-    tokenizer = gigatoken.Tokenizer.from_json(data)
+    It does not tell its cache's size, so the growth of the process stands in for that.
+    """
 
-    def encode(texts: Sequence[bytes]) -> Encoded:
-        lists = tokenizer.encode_batch(list(texts), parallel=False).layout
-        return np.asarray(lists.content.data), np.diff(lists.offsets.data).astype(np.int64)
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._load()
 
-    return encode
+    def __call__(self, texts: Sequence[bytes]) -> Encoded:
+        grown = _resident_bytes() - self._baseline > _MAX_GROWTH_BYTES
+        if self._tokens > (_MIN_TOKENS_PER_LOAD if grown else _MAX_TOKENS_PER_LOAD):
+            del self._tokenizer
+            self._load()
+        lists: Any = self._tokenizer.encode_batch(list(texts), parallel=False).layout
+        ids = np.asarray(lists.content.data)
+        self._tokens += len(ids)
+        return ids, np.diff(lists.offsets.data).astype(np.int64, copy=False)
+
+    def _load(self) -> None:
+        import gigatoken
+
+        self._tokenizer = gigatoken.Tokenizer.from_json(self._data)
+        self._baseline = _resident_bytes()
+        self._tokens = 0
+
+
+def _resident_bytes() -> int:
+    """Returns the memory this process holds, or 0 on a system that does not tell."""
+    try:
+        with open("/proc/self/statm", "rb") as file:
+            return int(file.read().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
 
 
 def _tokie(data: bytes) -> Engine:
