@@ -16,7 +16,7 @@ from preshuffle._tokenizing.routing import Router
 from preshuffle._tokenizing.spec import TokenizerSpec
 
 # The reference is up to a hundred times slower, so this share costs one or two percent.
-_CHECK_ONE_BYTE_IN = 8192
+_CHECK_ONE_BYTE_IN = 16384
 _CHECK_AT_LEAST_BYTES = 64
 
 _loading = threading.Lock()

@@ -17,10 +17,6 @@ from preshuffle._tokenizing.cuts import AddedToken
 from preshuffle._tokenizing.engines import Engine, disagreements
 
 _UNTRIED, _TRUSTED, _SUSPECT = range(3)
-# First bytes of UTF-8 whose characters are old letters all, and so frequent that looking each up
-# would show: Cyrillic, Han and Hangul. The launch probe covers them.
-_LOOK_UP = np.arange(256) >= 0xC2
-_LOOK_UP[[0xD0, 0xD1, *range(0xE5, 0xEA), 0xEB, 0xEC]] = False
 _SCAN_BYTES = 1 << 18  # Small enough for the temporary arrays to stay in the processor's cache.
 
 
@@ -67,9 +63,7 @@ class Suspects:
         array = np.frombuffer(data, np.uint8)
         found: list[int] = []
         for start in range(0, len(array), _SCAN_BYTES):
-            window = array[start : start + _SCAN_BYTES]
-            leads = np.flatnonzero(window >= 0xC2)
-            leads = leads[_LOOK_UP.take(window.take(leads))] + start
+            leads = _leads_to_look_up(array[start : start + _SCAN_BYTES]) + start
             codes = _code_points(array, leads)
             verdicts = self._verdicts.take(codes)
             if (verdicts != _TRUSTED).any():
@@ -107,6 +101,18 @@ def _is_recent(c: str) -> bool:
     """
     category = unicodedata.category(c)
     return category == "Cn" or (category[0] == "M" and unicodedata.ucd_3_2_0.category(c) == "Cn")
+
+
+def _leads_to_look_up(data: NDArray[np.uint8]) -> NDArray[np.intp]:
+    """Returns where the characters beyond ASCII start, but for most Cyrillic, Han and Hangul.
+
+    Those are plain letters, so frequent that looking each up would show in the run time.
+    The launch probe covers them.
+    """
+    wanted = data >= 0xC2
+    for first, count in ((0xD0, 2), (0xE5, 5), (0xEB, 2)):
+        wanted &= data - np.uint8(first) >= count  # A lower byte wraps around.
+    return np.flatnonzero(wanted)
 
 
 def _code_points(data: NDArray[np.uint8], leads: NDArray[np.intp]) -> NDArray[np.int32]:
