@@ -1,23 +1,18 @@
 """Lists the files that one path, glob or URL stands for."""
 
+import contextlib
 import glob
 import os
 import re
 import stat
 from collections.abc import Iterator
-from typing import Any, NamedTuple
-
-from fsspec.utils import glob_translate
+from typing import NamedTuple
 
 from preshuffle import _storage
 from preshuffle._reading import names
 from preshuffle._reading.messages import error_at
 
 _GLOB = re.compile(r"[*?\[]")
-_VERSION_KEYS = (
-    *("generation", "ETag", "etag", "blob_id", "Content-MD5", "Digest"),
-    *("Last-Modified", "LastModified", "last_modified", "mtime", "updated", "created"),
-)
 
 
 class File(NamedTuple):
@@ -69,7 +64,7 @@ def _walk(folder: str, real: str, exclude: tuple[str, ...], seen: set[str]) -> I
     with os.scandir(folder) as scan:
         entries = sorted(scan, key=lambda entry: entry.name)
     for entry in entries:
-        if entry.name.startswith(".") or entry.name in ("__MACOSX", "lost+found"):
+        if _is_hidden(entry.name):
             continue
         target = os.path.realpath(entry) if entry.is_symlink() else f"{real}/{entry.name}"
         if entry.is_dir():
@@ -87,49 +82,55 @@ def _local_file(path: str, real: str, named: bool) -> File:
     return File(path, real, status.st_size, str(status.st_mtime_ns), named, fault)
 
 
-def _remote_file(url: str, info: dict[str, Any], named: bool) -> File:
-    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    return File(url, url, int(info.get("size") or 0), version, named)
+def _remote_file(url: str, entry: _storage.Entry, named: bool) -> File:
+    return File(url, url, entry.size, entry.version, named)
 
 
 def _web(url: str) -> Iterator[File]:
-    fs, _ = _storage.filesystem(url)
-    plain = names.without_query(url)
+    plain = _storage.shown(url)
     if plain.endswith("/") or "*" in plain:
         raise error_at(
             plain, None, "a web server cannot be listed; name each file or set --file-numbers"
         )
     try:
-        info = fs.info(url)
-    except FileNotFoundError as error:
-        # fsspec says this of every failure.
-        status = getattr(error.__cause__, "status", None)
-        cause = f"HTTP status {status}" if status else "no answer"
-        raise error_at(plain, None, f"cannot be fetched ({cause}); check the URL") from None
-    yield _remote_file(url, info, named=True)
+        entry = _storage.stat(url)
+    except OSError as error:
+        problem = f"cannot be fetched ({error.strerror}); check the URL"
+        raise error_at(plain, None, problem) from None
+    yield _remote_file(url, entry, named=True)
 
 
-def _store(url: str) -> Iterator[File]:
-    fs, path = _storage.filesystem(url)
-    path = path.rstrip("/")
-    root, pattern = path, None
-    if fs.exists(path):
-        if (info := fs.info(path))["type"] == "file":
-            yield _remote_file(url, info, named=True)
-            return
-    elif magic := _GLOB.search(path):
-        root = path[: magic.start()].rpartition("/")[0]
-        pattern = path[len(root) + 1 :]
-    else:
-        return
-    # The user's spelling of the root is kept: a file system's own may lack the host.
-    base = url.removesuffix(f"/{pattern}") if pattern else url
-    matches = re.compile(glob_translate(pattern)).match if pattern else None
-    for found, info in fs.find(root, detail=True).items():
-        name = found.removeprefix(root + "/")
+def _store(url: str) -> list[File]:
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            return [_remote_file(url, _storage.stat(url), named=True)]
+        return list(_store_folder(*_split_glob(url)))
+    except OSError as error:
+        remedy = "the credentials" if isinstance(error, PermissionError) else "--input"
+        raise error_at(url, None, f"cannot be listed ({error.strerror}); check {remedy}") from None
+
+
+def _split_glob(url: str) -> tuple[str, str]:
+    """Returns a folder and a glob within it. The folders that exist are meant literally."""
+    parts = url.split("/")
+    for count in range(3, len(parts)):  # After the scheme and the bucket.
+        if _GLOB.search(parts[count]) and not _storage.exists("/".join(parts[: count + 1])):
+            return "/".join(parts[:count]), "/".join(parts[count:])
+    return url, ""
+
+
+def _store_folder(folder: str, pattern: str) -> Iterator[File]:
+    from fsspec.utils import glob_translate
+
+    matches = re.compile(glob_translate(pattern or "*")).match
+    for name, entry in _storage.entries(folder).items():
         parts = name.split("/")
-        if name == found or any(not part or part.startswith(".") for part in parts):
+        if any(not part or _is_hidden(part) for part in parts):
             continue
         # A glob that matches a folder matches what is in it.
-        if matches is None or any(matches("/".join(parts[: n + 1])) for n in range(len(parts))):
-            yield _remote_file(f"{base}/{name}", info, named=False)
+        if any(matches("/".join(parts[: n + 1])) for n in range(len(parts))):
+            yield _remote_file(f"{folder}/{name}", entry, named=False)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "lost+found")

@@ -2,6 +2,7 @@
 
 import re
 
+from preshuffle import _storage
 from preshuffle._errors import DataError
 from preshuffle._reading.messages import printable
 from preshuffle._reading.settings import ReadSettings
@@ -45,12 +46,12 @@ def base_name(url: str) -> str:
 
 
 def is_web(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
+    return _storage.is_web(url)
 
 
 def without_query(url: str) -> str:
-    """A signed URL's query is a secret, and no part of the file's name."""
-    return url.partition("?")[0] if is_web(url) else url
+    """A signed URL's query and a password are secrets, and no part of the file's name."""
+    return _storage.shown(url)
 
 
 def compression(url: str) -> str | None:
