@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import loky
 
-from pipeline._runners import choose_runner
+from pipeline._runners import Places, choose_runner
 from preshuffle import _storage
 from preshuffle._errors import UsageError, plain_errors
 from preshuffle._format.manifest import Manifest, read_manifest
@@ -30,9 +30,9 @@ class Outcome(NamedTuple):
 def run_build(settings: Settings, beam_args: Sequence[str]) -> Outcome:
     if not settings.input:
         raise UsageError("--input is required: name a file, a folder, a glob or a URL")
-    runner = choose_runner(beam_args)
+    runner = choose_runner(beam_args, _places(settings))
     with plain_errors(), contextlib.ExitStack() as stack:
-        stack.enter_context(lock_output(_storage.absolute(settings.output)))
+        stack.enter_context(lock_output(settings.output))
         job = _launch(settings, runner.local)
         if isinstance(job, Manifest):
             return Outcome(job, already_built=True)
@@ -47,9 +47,14 @@ def run_build(settings: Settings, beam_args: Sequence[str]) -> Outcome:
 
 
 def prepare_job(settings: Settings) -> Job | None:
-    with lock_output(_storage.absolute(settings.output)):
+    with lock_output(settings.output):
         job = _launch(settings, _storage.is_local(settings.work_dir or settings.output))
     return job if isinstance(job, Job) else None
+
+
+def _places(settings: Settings) -> Places:
+    work = [settings.work_dir] if settings.work_dir else []
+    return {"--output": [settings.output], "--work-dir": work, "--input": settings.input}
 
 
 def _launch(settings: Settings, local: bool) -> Job | Manifest:

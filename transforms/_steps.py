@@ -11,12 +11,14 @@ from apache_beam.transforms.window import GlobalWindows
 
 from preshuffle._errors import plain_errors
 from preshuffle._work import progress
-from preshuffle._work.exchange import Parcel
+from preshuffle._work.exchange import Delivery, Parcel
 from preshuffle._work.job import Job
 from preshuffle._work.workers import Step, find_pool, run_step
 
 # A dict of PCollections by name. Beam reads annotations, and warns about any it cannot check.
 Inputs = Any
+# What an Exchange emits on a cluster: a key and the bytes of its parcels.
+INLINE_GROUP = beam.typehints.KV[int, beam.typehints.Iterable[bytes]]
 
 
 class JobTransform(beam.PTransform):
@@ -42,7 +44,8 @@ class RunStep(JobTransform):
         self._sides = sides
 
     def expand(self, elements: PCollection) -> Inputs:
-        run = beam.ParDo(_RunStepFn(self._job, self._step), *map(AsSingleton, self._sides))
+        function = _RunStepFn(self._job, self._step, elements.element_type == INLINE_GROUP)
+        run = beam.ParDo(function, *map(AsSingleton, self._sides))
         outputs = elements | run.with_outputs("parcels", main="results")
         return {"parcels": outputs.parcels, "results": outputs.results}
 
@@ -64,6 +67,10 @@ class Summarize(JobTransform):
 
 
 def _call(_: bytes, function: Callable[..., Any], *arguments: Any) -> Any:
+    return run_summary(function, *arguments)
+
+
+def run_summary(function: Callable[..., Any], *arguments: Any) -> Any:
     with plain_errors():
         return function(*arguments)
 
@@ -75,9 +82,10 @@ def _label(function: Callable[..., Any]) -> str:
 class _RunStepFn(beam.DoFn):
     """Hands elements to the local pool if there is one, and otherwise runs the step in place."""
 
-    def __init__(self, job: Job, step: Step) -> None:
+    def __init__(self, job: Job, step: Step, takes_groups: bool) -> None:
         self._job = job
         self._step = step
+        self._takes_groups = takes_groups
 
     def start_bundle(self) -> None:
         self._pool = find_pool(self._job)
@@ -86,6 +94,8 @@ class _RunStepFn(beam.DoFn):
             progress.listen(_count)
 
     def process(self, element: Any, *sides: Any) -> Iterator[Any]:
+        if self._takes_groups:
+            element = Delivery("inline", *element)
         with plain_errors():
             if self._pool:
                 self._running.add(self._pool.submit(self._step, self._job, element, *sides))

@@ -104,8 +104,9 @@ def refuse_full_disk(job: Job, shards: Sequence[Shard]) -> None:
             )
             if _DOUBT * need > free[folder]:
                 raise DataError(
-                    f"this build needs about {amount(need, 'B')} on the disk of {folder}, which has "
-                    f"{amount(free[folder], 'B')} free; set --work-dir or --output to a larger disk"
+                    f"this build needs about {amount(need, 'B')} on the disk of {folder}, which "
+                    f"has {amount(free[folder], 'B')} free; set --work-dir or --output to a "
+                    "larger disk"
                 )
 
 

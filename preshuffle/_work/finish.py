@@ -40,7 +40,7 @@ def finish(
 ) -> str:
     if not publish.resume(job.output, job.run_id):
         publish.publish(job, _draw_up(job, list(chunks), list(tasks), schedule, plan))
-    publish.clear_scratch(job)
+    publish.clear_scratch(job.output, job.runs)
     return job.output
 
 

@@ -30,13 +30,17 @@ class Job:
     run_id: str
     # Blocks and receipts, which later builds may reuse.
     store: str
-    # This run's other scratch files.
-    scratch: str
+    # Holds a scratch folder for each run on this output.
+    runs: str
     # Whether all workers share a disk, so that tables can be parked in files.
     local: bool
     workers: int
     # The build_id of the dataset that this build may replace.
     replaces: str | None
+
+    @property
+    def scratch(self) -> str:
+        return _storage.join(self.runs, self.run_id)
 
     @property
     def staging(self) -> str:

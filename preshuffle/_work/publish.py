@@ -79,17 +79,17 @@ def _move(staging: str, output: str, path: str) -> None:
             raise
 
 
-def clear_scratch(job: Job) -> None:
-    """Removes what this and earlier runs left for this output, but not a kept token store."""
-    _storage.remove_tree(os.path.dirname(job.scratch))
-    if job.settings.work_dir:
-        _remove_if_empty(_storage.join(_storage.absolute(job.settings.work_dir), RUNS_FOLDER))
-    _storage.remove_tree(_storage.join(job.output, SCRATCH_FOLDER))
+def clear_scratch(output: str, runs: str) -> None:
+    """Removes what all runs left for this output, but not a token store in a work folder."""
+    _storage.remove_tree(runs)
+    if os.path.basename(os.path.dirname(runs)) == RUNS_FOLDER:
+        _remove_if_empty(os.path.dirname(runs))
+    _storage.remove_tree(_storage.join(output, SCRATCH_FOLDER))
 
 
 def abandon(job: Job) -> None:
     """Removes what a local run leaves that no later run can use, should it have failed."""
-    _storage.remove_tree(os.path.dirname(job.scratch))
+    _storage.remove_tree(job.runs)
     if not _storage.exists(_journal_url(job.output)):
         _storage.remove_tree(job.staging)
     hidden = _storage.join(job.output, SCRATCH_FOLDER)

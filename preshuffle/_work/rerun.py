@@ -18,9 +18,12 @@ from preshuffle._work.settings import DATA_GROUPS, Settings
 @contextlib.contextmanager
 def lock_output(output: str) -> Iterator[None]:
     """Keeps other builds out of a local output. The lock goes with the process that holds it."""
+    if not output:
+        raise UsageError("--output is required: say where to write")
     if not _storage.is_local(output):
         yield
         return
+    output = _storage.absolute(output)
     if os.path.isfile(output):
         raise UsageError(f"--output {output} is a file; name a folder")
     existed = os.path.exists(output)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from preshuffle._errors import UsageError
 from preshuffle._filtering.settings import FilterSettings
 from preshuffle._options import Group, option
 from preshuffle._planning.settings import RowSettings
@@ -18,11 +17,6 @@ class OutputSettings(Group):
     overwrite: bool = option(
         False, "Replace a finished dataset. The old one stays whole until the new one is ready."
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.output:
-            raise UsageError("--output is required: say where to write")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,101 @@
+"""A runner may fail any step, and may run any step twice."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+
+import apache_beam as beam
+import pytest
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+import pipeline
+import preshuffle
+from preshuffle._work import exchange
+from tests.corpus import file_bytes
+from transforms import TokenizeShards, WriteDataset, _steps
+
+
+class Crash(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def crash_at_rename(number):
+    """Lets `number` files appear, then crashes instead of showing the next."""
+    real, calls = os.replace, itertools.count()
+
+    def replace(*arguments):
+        if next(calls) >= number:
+            raise Crash
+        real(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Crash):
+        patch.setattr(os, "replace", replace)
+        yield
+
+
+@pytest.fixture
+def attempted(monkeypatch):
+    """Makes every step fail before and after its first output, then run twice."""
+    names = set()
+    run_step, call = _steps.run_step, _steps.run_summary
+
+    def unreliable_step(step, *arguments):
+        names.add(step.__name__)
+        for number in range(2):
+            with crash_at_rename(number):
+                next(iter(run_step(step, *arguments)), None)
+        list(run_step(step, *arguments))
+        return run_step(step, *arguments)
+
+    def unreliable_summary(function, *arguments):
+        names.add(function.__name__)
+        for number in range(6):
+            with crash_at_rename(number):
+                call(function, *arguments)
+        return call(function, *arguments)
+
+    monkeypatch.setattr(_steps, "run_step", unreliable_step)
+    monkeypatch.setattr(_steps, "run_summary", unreliable_summary)
+    return names
+
+
+def run(job, runner):
+    with beam.Pipeline(runner) as root:
+        root | TokenizeShards(job) | WriteDataset(job)
+
+
+def assert_same(dataset, built):
+    assert preshuffle.verify(dataset).accounts == preshuffle.verify(built).accounts
+    assert file_bytes(dataset / "data") == file_bytes(built / "data")
+    assert not list(dataset.rglob(".*"))
+
+
+@pytest.mark.parametrize("parked", [True, False], ids=["parked", "inline"])
+def test_every_step_fails_and_runs_twice(attempted, built, shards, settings_for, tmp_path, parked):
+    job = pipeline.prepare(settings_for(partitions=3, block_size=0.01))
+    run(dataclasses.replace(job, local=parked), FnApiRunner())
+    assert_same(tmp_path / "out", built)
+    assert {"tokenize_task", "cut_spans", "assemble_part", "write_chunk", "finish"} < attempted
+
+
+def test_the_runner_repeats_every_bundle(built, shards, settings_for, tmp_path):
+    run(pipeline.prepare(settings_for(partitions=3)), FnApiRunner(bundle_repeat=1))
+    assert_same(tmp_path / "out", built)
+
+
+def test_large_tables_travel_in_small_parcels(built, shards, settings_for, tmp_path, monkeypatch):
+    monkeypatch.setattr(exchange, "LARGEST_PARCEL_BYTES", 500)
+    run(dataclasses.replace(pipeline.prepare(settings_for()), local=False), FnApiRunner())
+    assert_same(tmp_path / "out", built)
+
+
+def test_of_two_rival_builds_only_one_publishes(built, shards, settings_for, tmp_path):
+    """In a bucket there is no lock, as there is none here once `prepare` has returned."""
+    first = pipeline.prepare(settings_for(work_dir=tmp_path / "first"))
+    second = pipeline.prepare(settings_for(work_dir=tmp_path / "second", seed=5))
+    run(first, FnApiRunner())
+    with pytest.raises(preshuffle.DataError, match="another build has written"):
+        run(second, FnApiRunner())
+    assert preshuffle.verify(tmp_path / "out").content_hash == preshuffle.verify(built).content_hash
