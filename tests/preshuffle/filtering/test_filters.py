@@ -1,0 +1,209 @@
+import decimal
+import json
+import math
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import pipeline
+from preshuffle._errors import DataError, UsageError
+from preshuffle._filtering.conditions import parse_condition
+from preshuffle._filtering.filters import Filters, check_fields, prepare_filters
+from preshuffle._filtering.settings import FilterSettings
+from preshuffle._reading.records import Records
+from preshuffle._reading.settings import InputSettings, ReadSettings
+from preshuffle._reading.shards import find_shards
+from tests.corpus import run_command, write_shard, write_shards
+
+QUESTION = "If a train leaves the station at nine and runs for two hours, when does it arrive?"
+SHARED = "if a train leaves the station at nine and runs for two hours"
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+
+
+def judge(records, **changes):
+    settings = FilterSettings(**changes)
+    filters = Filters(settings, prepare_filters(settings))
+    records = [{"text": "some text"} | record for record in records]
+    fields = {path: [record.get(path) for record in records] for path in filters.fields}
+    texts, lines = [record["text"] for record in records], list(range(1, len(records) + 1))
+    return filters.judge(Records(texts, lines, fields, records if filters.whole_records else None))
+
+
+def dropped(dataset):
+    return json.loads((dataset / "manifest.json").read_text())["accounts"]["documents"]["dropped"]
+
+
+@pytest.mark.parametrize(
+    ("condition", "true", "false", "neither"),
+    [
+        ("x=en, de", ["en", "de", b"en", ["fr", "en"]], ["EN", 1, []], [None, "", math.nan, {}]),
+        ("x!=en,de", ["fr", "nan", ["fr"]], ["de", ["fr", "en"]], [None]),
+        ("x>=0.5", [0.5, 1, "5e-1", decimal.Decimal(1)], ["0.4", -1], ["nan", "a", True, [1], ""]),
+        ("x < 10", ["9", -math.inf], ["10", 10**400], [None, math.nan]),
+        ("x<=1", [1], [1.1], []),
+        ("x>1", [1.1], [1], []),
+        ("x==1", [1, 1.0, "1.0"], [True, 2, "one"], []),
+        ("x=true", [True, "True", "TRUE"], [False, 1, "yes"], []),
+        ("x=9007199254740993", [2**53 + 1], [2**53, str(2**53)], []),
+        ("x=a=b", ["a=b"], ["a"], []),
+    ],
+)
+def test_conditions(condition, true, false, neither):
+    holds = parse_condition(condition, keep=True).holds
+    for values, expected in (true, True), (false, False), (neither, None):
+        assert [holds(value) for value in values] == [expected] * len(values)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"keep_if": text} for text in ["x", "=1", "x=", "x=a,", "x>a", "x>1,2", "x=>1", "x<nan"]),
+        *({"filter_function": text} for text in ["rules", "rules.py:f", "a/b:f", "__main__:f"]),
+        {"filter_preset": "gofer"},
+        {"decontaminate_field": "question"},
+    ],
+    ids=str,
+)
+def test_bad_settings_name_their_flag(changes):
+    with pytest.raises(UsageError, match=next(iter(changes)).replace("_", "-")):
+        FilterSettings(**changes)
+
+
+def test_missing_values():
+    records = [{"m.Spam": True}, {"m.Spam": False}, {}]
+    with pytest.raises(DataError, match=r'^line 3: "m.Spam" is missing.*--on-missing-field'):
+        judge(records, drop_if="m.Spam=true")
+    for policy, last in ("drop", "missing_m_spam"), ("keep", None):
+        reasons, _ = judge(records, drop_if="m.Spam=true", on_missing_field=policy)
+        assert reasons == ["field_m_spam", None, last]
+
+
+def test_a_field_that_no_record_has_is_refused_even_if_it_may_be_missing(tmp_path):
+    write_shard(tmp_path / "in/0.jsonl", ["a"])
+    write_shard(tmp_path / "in/1.jsonl", ["b", {"text": "c", "spam": False}])
+    shards = find_shards(InputSettings(input="in"), ReadSettings()).shards
+    right, wrong = (FilterSettings(drop_if=c, on_missing_field="keep") for c in ["spam=1", "sp=1"])
+    check_fields(right, ReadSettings(), shards)
+    with pytest.raises(UsageError, match=r'no record has .* "sp"'):
+        check_fields(wrong, ReadSettings(), shards)
+
+
+def test_the_first_filter_failed_gives_the_reason():
+    records = [{"text": "a"}, {"x": 0}, {"x": 1}]
+    reasons, _ = judge(records, min_doc_length=1, keep_if="x=1", filter_preset=["c4", "gopher"])
+    assert reasons == ["too_short", "field_x", "c4_too_few_sentences"]
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "message"),
+    [
+        ("def keep(t, r): raise ValueError('a\\nb')", DataError, r"^line 1: .*ValueError: a\\nb$"),
+        ("def keep(t, r): pass", DataError, "returned None, not True or False"),
+        ("def keep(t, r): raise SystemExit", DataError, "raised SystemExit"),
+        ("def keep(", UsageError, "fails to load: SyntaxError"),
+        ("keep = 1", UsageError, "has no function 'keep'"),
+        (None, UsageError, "no module file 'rules'"),
+    ],
+)
+def test_a_faulty_function_gives_one_line(tmp_path, code, error, message):
+    if code:
+        (tmp_path / "rules.py").write_text(code)
+    with pytest.raises(error, match=message):
+        judge([{}], filter_function="rules:keep")
+
+
+def test_functions_in_packages_and_installed_modules(tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/limits.py").write_text("MOST = 2")
+    (tmp_path / "mine/rules.py").write_text(
+        "from .limits import MOST\ndef small(t, r): return r['n'] <= MOST"
+    )
+    (tmp_path / "mine/installed_rules.py").write_text("def odd(t, r): return r['n'] % 2 == 1")
+    monkeypatch.syspath_prepend(tmp_path / "mine")
+    functions = ["mine.rules:small", "installed_rules:odd"]
+    reasons, _ = judge([{"n": 1}, {"n": 2}, {"n": 3}], filter_function=functions)
+    assert reasons == [None, "function_odd", "function_small"]
+
+
+def test_prepared_bytes_follow_the_files(tmp_path):
+    def prepare(verdict, text):
+        (tmp_path / "rules.py").write_text(f"def keep(t, r): return {verdict}")
+        write_shard(tmp_path / "e.jsonl", [text])
+        return prepare_filters(
+            FilterSettings(filter_function="rules:keep", decontaminate="e.jsonl")
+        )
+
+    assert prepare(True, "a") == prepare(True, "a")
+    assert len({prepare(True, "a"), prepare(False, "a"), prepare(True, "b")}) == 3
+
+
+def test_evaluation_files_of_any_format_and_fields(tmp_path):
+    write_shard(tmp_path / "e/a.jsonl.zst", [{"id": 1}, {"question": QUESTION}])
+    (tmp_path / "e/b.csv").write_text("id,prompt\n1,two\n")
+    pq.write_table(pa.table({"prompt": ["three"]}), tmp_path / "e/c.parquet")
+    (tmp_path / "e/d.txt").write_text("four\nfive\n")
+    (tmp_path / "e/e.json").write_text(json.dumps([{"question": "six"}]))
+    records = [{"text": text} for text in [QUESTION, "Two", "three", "five", "six", "seven"]]
+    _, details = judge(records, decontaminate="e", decontaminate_field=["question", "prompt"])
+    assert details == [
+        f"a.jsonl.zst:2: {SHARED}",
+        "b.csv:2: two",
+        "c.parquet:1: three",
+        "d.txt:2: five",
+        "e.json:1: six",
+        None,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "fields", "message"),
+    [
+        ("e.jsonl", None, "text", "no such file.*--decontaminate$"),
+        ("e.jsonl", '{"q": "a"}', "text", r'no "text" field \(found "q"\); set --decontaminate-f'),
+        ("e.csv", "q\na\n", "text", r'no "text" field \(found "q"\); set --decontaminate-f'),
+        ("e.jsonl", '{"q": "a"}', ["q", "typo"], 'no file has text in "typo"'),
+        ("e.jsonl", '{"text": "a"}\n{"text"\n', "text", "e.jsonl line 2"),
+        ("e.jsonl", '{"text": "?"}', "text", "no words"),
+        ("e.bin", "a", "text", "name it .jsonl"),
+    ],
+)
+def test_unusable_evaluation_files_are_refused(tmp_path, name, content, fields, message):
+    if content:
+        (tmp_path / name).write_text(content)
+    with pytest.raises(UsageError, match=message):
+        prepare_filters(FilterSettings(decontaminate=name, decontaminate_field=fields))
+
+
+def test_a_build_counts_what_it_dropped(tmp_path, settings_for, texts):
+    records = [{"text": text, "meta": {"score": 1}} for text in [*texts, f"Q: {QUESTION}"]]
+    records[4]["meta"]["score"] = 0.25
+    write_shard(tmp_path / "in/0.jsonl", records)
+    write_shard(tmp_path / "e.jsonl", [QUESTION])
+    pipeline.build(settings_for(keep_if="meta.score>=0.5", decontaminate="e.jsonl"))
+    assert dropped(tmp_path / "out") == {"field_meta_score": 1, "contaminated": 1}
+
+
+def test_a_misspelt_field_stops_a_build_at_its_first_record(tmp_path, settings_for, texts):
+    write_shard(tmp_path / "in/0.jsonl", texts)
+    with pytest.raises(DataError, match=r'^0.jsonl line 1: "lnag" is missing'):
+        pipeline.build(settings_for(drop_if="lnag=fr"))
+
+
+def test_workers_run_a_function_from_a_file_named_like_our_package(tmp_path, small_flags, texts):
+    write_shards(tmp_path / "in", [{"text": t, "n": n} for n, t in enumerate(texts)])
+    (tmp_path / "transforms.py").write_text("raise ImportError('not this one')")
+    (tmp_path / "beside.py").write_text("UNWANTED = 6")
+    (tmp_path / "pipeline.py").write_text(
+        "import beside\ndef keep(text, record): return record['n'] != beside.UNWANTED"
+    )
+    flags = ["--input=in", "--output=out", "--workers=2", "--filter-function=pipeline:keep"]
+    done = run_command("build", *small_flags, *flags)
+    assert done.returncode == 0, done.stderr
+    assert dropped(tmp_path / "out") == {"function_keep": 1}
