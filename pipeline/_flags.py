@@ -12,6 +12,14 @@ from preshuffle._options import Group, Option, options
 
 G = TypeVar("G", bound=Group)
 _METAVARS = {int: "N", float: "X", str: "TEXT", bool: "true|false"}
+# Beam's Python side learns of these only from a running Flink job server.
+_JOB_SERVER_FLAGS = (
+    "--execution_mode_for_batch",
+    "--execution_retry_delay",
+    "--flink_conf_dir",
+    "--max_bundle_size",
+    "--number_of_execution_retries",
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -146,6 +154,8 @@ def _check_beam_args(beam_args: Sequence[str], parser: Parser) -> None:
         g.__name__: g for g in pipeline_options.PipelineOptions.__subclasses__()
     }.values():
         group._add_argparse_args(beam_parser)
+    for flag in _JOB_SERVER_FLAGS:
+        beam_parser.add_argument(flag)
     beam_parser.error = parser.error
     _, unknown = beam_parser.parse_known_args(beam_args)
     ours = [flag for flag in parser.flags if "_" not in flag]

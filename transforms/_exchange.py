@@ -7,7 +7,7 @@ from apache_beam.pvalue import PCollection
 
 from preshuffle._work.exchange import Delivery
 from preshuffle._work.job import Job
-from transforms._steps import JobTransform
+from transforms._steps import INLINE_GROUP, JobTransform
 
 
 class Exchange(JobTransform):
@@ -19,10 +19,12 @@ class Exchange(JobTransform):
         self._name = name
 
     def expand(self, parcels: PCollection) -> PCollection:
-        if self._job.local:
-            grouped = parcels | beam.CombinePerKey(sum).with_input_types(tuple[int, int])
-        else:
-            grouped = parcels | beam.GroupByKey().with_input_types(tuple[int, bytes])
+        if not self._job.local:
+            # The group goes to the step as it is. Wrapped here, it would be pickled whole as one
+            # element wherever the runner does not fuse the two, as before a side input.
+            parcels.element_type = beam.typehints.KV[int, bytes]
+            return parcels | beam.GroupByKey().with_output_types(INLINE_GROUP)
+        grouped = parcels | beam.CombinePerKey(sum).with_input_types(tuple[int, int])
         return grouped | beam.Map(_address, self._name)
 
 

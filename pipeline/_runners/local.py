@@ -1,0 +1,36 @@
+"""Runs a graph in this process."""
+
+import logging
+from collections.abc import Sequence
+
+from pipeline._runners.base import Graph, Runner
+from preshuffle._errors import PreshuffleError
+
+
+class LocalRunner(Runner):
+    local = True
+
+    def __init__(self, beam_args: Sequence[str]) -> None:
+        self._beam_args = list(beam_args)
+
+    def run(self, graph: Graph) -> bool:
+        # Imported this late so that the pool can tokenize meanwhile.
+        import apache_beam as beam
+        from apache_beam.options.pipeline_options import PipelineOptions
+        from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+        # DirectRunner by name would first try to download Prism. This is the engine it falls
+        # back to.
+        root = beam.Pipeline(FnApiRunner(), PipelineOptions(self._beam_args))
+        graph(root)
+        # Beam would log a step's error with its traceback. The caller gets it instead.
+        logger = logging.getLogger("apache_beam")
+        level = logger.level
+        logger.setLevel(logging.CRITICAL)
+        try:
+            root.run().wait_until_finish()
+        except PreshuffleError as error:
+            raise type(error)(str(error).partition(" [while running ")[0]) from None
+        finally:
+            logger.setLevel(level)
+        return True

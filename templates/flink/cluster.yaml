@@ -1,0 +1,82 @@
+# A Flink session cluster on Kubernetes. Each task manager has a pool of Python workers beside it.
+# Replace WORKER_IMAGE with the image of the Dockerfile here, and give the pods bucket access.
+# Flink and the pools run code for whoever reaches them, so the policy below admits only each other.
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: flink}
+data:
+  FLINK_PROPERTIES: |
+    jobmanager.rpc.address: flink-jobmanager
+    blob.server.port: 6124
+    jobmanager.memory.process.size: 4g
+    taskmanager.numberOfTaskSlots: 8
+    taskmanager.memory.process.size: 16g
+    taskmanager.memory.task.off-heap.size: 2g
+    io.tmp.dirs: /shuffle
+---
+apiVersion: v1
+kind: Service
+metadata: {name: flink-jobmanager}
+spec:
+  selector: {app: flink, role: jobmanager}
+  ports:
+    - {name: rpc, port: 6123}
+    - {name: blob, port: 6124}
+    - {name: rest, port: 8081}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: flink}
+spec:
+  podSelector:
+    matchLabels: {app: flink}
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app: flink}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: flink-jobmanager}
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app: flink, role: jobmanager}
+  template:
+    metadata:
+      labels: {app: flink, role: jobmanager}
+    spec:
+      containers:
+        - name: jobmanager
+          image: flink:1.20-java17
+          args: [jobmanager]
+          envFrom: [{configMapRef: {name: flink}}]
+          volumeMounts: [{name: shuffle, mountPath: /shuffle}]
+          resources:
+            requests: {cpu: "1", memory: 4Gi}
+      volumes: [{name: shuffle, emptyDir: {}}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: flink-taskmanager}
+spec:
+  replicas: 4
+  selector:
+    matchLabels: {app: flink, role: taskmanager}
+  template:
+    metadata:
+      labels: {app: flink, role: taskmanager}
+    spec:
+      containers:
+        - name: taskmanager
+          image: flink:1.20-java17
+          args: [taskmanager]
+          envFrom: [{configMapRef: {name: flink}}]
+          volumeMounts: [{name: shuffle, mountPath: /shuffle}]
+          resources:
+            requests: {cpu: "2", memory: 16Gi}
+        - name: workers
+          image: WORKER_IMAGE
+          resources:
+            requests: {cpu: "8", memory: 32Gi}
+      volumes: [{name: shuffle, emptyDir: {}}]

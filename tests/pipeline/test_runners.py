@@ -1,0 +1,151 @@
+"""Choosing a runner, and running through a job server. Flink itself is in tests/flink."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+import yaml
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners.portability.local_job_service import LocalJobServicer
+
+from pipeline import Settings, _flags
+from pipeline._runners import choose_runner
+from pipeline._runners.failures import job_error
+from preshuffle import DataError, UsageError
+from preshuffle._options import options
+from tests.corpus import file_bytes
+from tests.generated import ROOT
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [],
+        ["--runner", "DirectRunner"],
+        ["--runner=direct"],
+        ["--runner=FnApiRunner"],
+        ["--runner=apache_beam.runners.direct.direct_runner.DirectRunner"],
+        ["--runner=FlinkRunner", "--runner=directrunner"],
+    ],
+)
+def test_the_direct_runner_is_local(flags):
+    assert choose_runner(flags).local
+
+
+def test_choosing_the_local_runner_does_not_import_beam():
+    program = "import sys, pipeline._build as b; b.choose_runner([])\n"
+    program += "sys.exit('apache_beam' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+FLINK = "--runner=FlinkRunner --flink_master=127.0.0.1:9"
+DATAFLOW = "--runner=DataflowRunner --project=my-project --region=us-central1"
+REMOTE = "--input=gs://b/in --output=gs://b/out"
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (f"{REMOTE} --runner=DaskRunner", "DaskRunner is refused"),
+        (f"{REMOTE} --runner=FlinckRunner", "did you mean FlinkRunner?"),
+        (f"{REMOTE} --runner=PortableRunner", "needs --job_endpoint"),
+        (f"{REMOTE} {FLINK} --streaming", "--streaming cannot work"),
+        (f"{REMOTE} {DATAFLOW}", "needs --temp_location"),
+        (f"{REMOTE} {DATAFLOW} --temp_location=tmp", "takes a gs:// URL"),
+        (f"{REMOTE} {DATAFLOW} --output=out", "--output out is on this machine"),
+        (f"{REMOTE} {DATAFLOW} --environment_type=LOOPBACK --input=in", "--input in is on this"),
+        (f"{REMOTE} {FLINK} --work-dir=work", "--work-dir work is on this machine"),
+        (f"{REMOTE} {FLINK} --input=file:///in", "--environment_type LOOPBACK"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_touched(
+    flags, reason, cli, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", "http://127.0.0.1:9")
+    monkeypatch.chdir(tmp_path)
+    status, _, error = cli("build", *flags.split())
+    assert (status, error.count("\n")) == (2, 1)
+    assert reason in error
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_setting_has_the_name_of_a_beam_option():
+    theirs = {*PipelineOptions([]).get_all_options(), *_flags._JOB_SERVER_FLAGS}
+    ours = [flag for each in options(Settings) for flag in (each.flag, *each.aliases)]
+    names = {flag.lstrip("-").replace("-", "_") for flag in [*ours, "--config"]}
+    assert not names & {name.lstrip("-") for name in theirs}
+
+
+def test_the_flink_recipe_names_a_remote_cluster():
+    parser = _flags.Parser()
+    _flags.add_settings(parser, Settings)
+    flags = [*REMOTE.split(), f"--config={ROOT}/templates/flink/settings.yaml"]
+    _, beam_args = _flags.parse_job(parser, Settings, flags)
+    assert not choose_runner(beam_args).local
+    with pytest.raises(UsageError, match="is on this machine"):
+        choose_runner(beam_args, {"--output": ["out"]})
+    assert all(yaml.safe_load_all((ROOT / "templates/flink/cluster.yaml").read_text()))
+
+
+class LoopbackJobService(LocalJobServicer):
+    def get_bind_address(self):
+        return "127.0.0.1"
+
+
+@pytest.fixture
+def portable(tmp_path):
+    """The flags that run a job on Beam's own job service."""
+    service = LoopbackJobService(str(tmp_path / "staging"))
+    endpoint = f"127.0.0.1:{service.start_grpc_server()}"
+    yield ["--runner=PortableRunner", f"--job_endpoint={endpoint}", "--environment_type=LOOPBACK"]
+    service.stop()
+
+
+def test_tables_travel_inline_and_the_job_may_outlast_the_time_out(
+    portable, cli, built, shards, small_flags, tmp_path
+):
+    output = tmp_path / "out"
+    pieces = ["--partitions=3", "--block-size=0.01", "--part-size=0.004"]
+    flags = [*small_flags, *pieces, *portable, "--job_server_timeout=1"]
+    status, _, error = cli("build", "--input", shards, "--output", output, *flags)
+    assert status == 0, error
+    assert error.splitlines()[-1].endswith(": done")
+    assert file_bytes(output / "data") == file_bytes(built / "data")
+
+
+def test_a_job_server_that_is_down(cli, shards, small_flags, tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        flags = [f"--job_endpoint=127.0.0.1:{unused.getsockname()[1]}", "--job_server_timeout=1"]
+        places = ["--input", shards, "--output", tmp_path / "out"]
+        status, _, error = cli("build", *places, *small_flags, "--runner=flink", *flags)
+    assert status == 2
+    assert "no job server answered" in error
+
+
+TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n    raise DataError(x)\n'
+
+
+@pytest.mark.parametrize(
+    ("reports", "kind", "message"),
+    [
+        (
+            [f"{TRACEBACK}preshuffle._errors.UsageError: a: b [while running 'A/B']\n\tat x.Y"],
+            UsageError,
+            "a: b",
+        ),
+        (["Workflow failed.", f"{TRACEBACK}preshuffle._errors.DataError: bad"], DataError, "bad"),
+        (
+            [f"{TRACEBACK}KeyError: 3 [while running 'A']", "Workflow failed."],
+            DataError,
+            "job j ended as failed: KeyError: 3; the runner's logs say more",
+        ),
+        (["Quota exceeded.\nMore."], DataError, "job j ended as failed: Quota exceeded; the"),
+        ([], DataError, "job j ended as failed; the"),
+    ],
+)
+def test_a_failure_is_one_line(reports, kind, message):
+    error = job_error("j", "FAILED", reports)
+    assert type(error) is kind
+    assert str(error) == message or str(error) == f"{message} runner's logs say more"
