@@ -1,0 +1,274 @@
+"""What can be checked of Dataflow without it: a storage emulator and a stand-in for the API."""
+
+import http.server
+import json
+import os
+import runpy
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import threading
+import uuid
+import zipfile
+
+import apache_beam as beam
+import pytest
+from apache_beam.portability import common_urns
+from apache_beam.portability.api import beam_runner_api_pb2
+from apache_beam.runners.portability.fn_api_runner import translations
+
+import transforms
+from pipeline import Settings
+from preshuffle import UsageError, _storage
+from preshuffle._options import options
+from preshuffle._work.launch import launch, read_order
+from tests.corpus import COMMAND
+from tests.generated import ROOT
+from tests.servers import gcs  # noqa: F401
+
+TEMPLATE = ROOT / "templates/dataflow"
+IMAGE = "--sdk_container_image=example.test/preshuffle:1"
+
+
+class Api(http.server.BaseHTTPRequestHandler):
+    """Takes a job, and reports the server's `states` in turn, then the last for good."""
+
+    def do_POST(self):
+        self.server.jobs.append(self.body())
+        self.answer({"id": "j1"})
+
+    def do_PUT(self):
+        self.server.changes.append(self.body())
+        self.answer({"id": "j1"})
+
+    def do_GET(self):
+        states = self.server.states
+        if "/messages" in self.path:
+            self.answer({"jobMessages": [{"messageText": text} for text in self.server.errors]})
+        else:
+            state = states.pop(0) if len(states) > 1 else states[0]
+            self.answer({"id": "j1", "currentState": f"JOB_STATE_{state}"})
+
+    def body(self):
+        return json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+
+    def answer(self, message):
+        self.send_response_only(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(message).encode())
+
+
+@pytest.fixture
+def api():
+    with http.server.HTTPServer(("127.0.0.1", 0), Api) as server:
+        server.jobs, server.changes, server.errors, server.states = [], [], [], ["DONE"]
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def folder(gcs, shards):  # noqa: F811
+    """A folder in the emulator, with the shards under in/."""
+    url = f"{gcs}/{uuid.uuid4().hex}"
+    for shard in shards.iterdir():
+        _storage.write(f"{url}/in/{shard.name}", shard.read_bytes())
+    return url
+
+
+@pytest.fixture
+def dataflow(api, folder):
+    # Beam speaks REST only to an endpoint that is named localhost.
+    return [
+        *("--runner=DataflowRunner", "--project=my-project", "--region=us-central1", "--no_auth"),
+        f"--temp_location={folder}/tmp",
+        f"--dataflow_endpoint=http://localhost:{api.server_port}",
+    ]
+
+
+@pytest.fixture
+def build(folder, small_flags, dataflow):
+    return ["build", f"--input={folder}/in", f"--output={folder}/out", *small_flags, *dataflow]
+
+
+def staged(folder, ending):
+    names = [name for name in _storage.sizes(f"{folder}/tmp") if name.endswith(ending)]
+    return {os.path.basename(name): _storage.read(f"{folder}/tmp/{name}") for name in names}
+
+
+def staged_graph(folder):
+    return beam_runner_api_pb2.Pipeline.FromString(staged(folder, "pipeline.pb")["pipeline.pb"])
+
+
+def test_a_workers_error_is_one_line_after_the_jobs_states(cli, build, api, folder):
+    api.states[:] = ["PENDING", "RUNNING", "RUNNING", "FAILED"]
+    api.errors += [
+        "Traceback (most recent call last):\n  ...\npreshuffle._errors.DataError: a.jsonl line 3: "
+        "invalid JSON [while running 'TokenizeShards']\n",
+        "Workflow failed.",
+    ]
+    status, _, error = cli(*build, IMAGE)
+    assert status == 1
+    assert error.splitlines()[1:] == [
+        *("Job j1: pending", "Job j1: running", "Job j1: failed"),
+        "preshuffle: a.jsonl line 3: invalid JSON",
+    ]
+    [job] = api.jobs
+    assert job["environment"]["sdkPipelineOptions"]["options"]["max_cache_memory_usage_mb"]
+    assert not staged(folder, ".whl")
+
+
+def test_ctrl_c_cancels_the_job(build, api):
+    api.states[:] = ["RUNNING"]
+    with subprocess.Popen([*COMMAND, *build, IMAGE], stderr=subprocess.PIPE, text=True) as process:
+        assert "Job j1: running\n" in iter(process.stderr.readline, "")
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+    assert len(api.changes) == 1
+
+
+def environment_with(wheel, place):
+    """Installs only the wheel. Its dependencies are borrowed, in a way that omits the checkout."""
+    run(sys.executable, "-m", "venv", "--without-pip", place)
+    (next(place.glob("lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
+    # Without an index, this also shows that what is here meets every requirement.
+    install = ["-m", "pip", "install", "--no-index", "--no-compile"]
+    run(place / "bin/python", *install, "--force-reinstall", "--no-deps", wheel)
+    run(place / "bin/python", *install, wheel)
+    return place / "bin"
+
+
+def run(*command):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(command, env=environment, cwd="/", capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def copy_of_checkout(place, *names):
+    for name in ["preshuffle", "pipeline", "transforms", *names]:
+        shutil.copytree(ROOT / name, place / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ["setup.py", "pyproject.toml", "README.md", "LICENSE"]:
+        shutil.copy(ROOT / name, place)
+    return place
+
+
+WORKER = """
+import sys, apache_beam as beam, transforms
+from apache_beam.portability.api import beam_runner_api_pb2
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+assert transforms.__file__.startswith(sys.prefix)
+FnApiRunner().run_via_runner_api(
+    beam_runner_api_pb2.Pipeline.FromString(open(sys.argv[1], "rb").read()),
+    beam.options.pipeline_options.PipelineOptions([]),
+)
+"""
+
+
+def test_what_an_installation_stages_builds_the_dataset_elsewhere(build, folder, built, tmp_path):
+    source = copy_of_checkout(tmp_path / "source")
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)
+    launcher = environment_with(next(source.glob("dist/*.whl")), tmp_path / "launcher")
+    shutil.rmtree(source)
+    run(launcher / "preshuffle", *build, f"--template_location={tmp_path}/job.json")
+
+    [(name, wheel)] = staged(folder, ".whl").items()
+    (tmp_path / name).write_bytes(wheel)
+    with zipfile.ZipFile(tmp_path / name) as archive:
+        [fields] = [archive.read(n).decode() for n in archive.namelist() if n.endswith("METADATA")]
+    assert f"apache-beam=={beam.__version__}" in fields
+    assert "Requires-Dist: tokenizers==" in fields
+    graph = staged_graph(folder)
+    for environment in graph.components.environments.values():
+        assert any(name.encode() in each.role_payload for each in environment.dependencies)
+        environment.CopyFrom(type(environment)(urn="beam:env:embedded_python:v1"))
+    (tmp_path / "graph").write_bytes(graph.SerializeToString())
+    worker = environment_with(tmp_path / name, tmp_path / "worker")
+    run(worker / "python", "-c", WORKER, tmp_path / "graph")
+    manifest = json.loads(_storage.read(f"{folder}/out/manifest.json"))
+    expected = json.loads((built / "manifest.json").read_text())
+    assert manifest["content_hash"] == expected["content_hash"]
+
+
+def test_the_template_writes_a_job_file(api, folder, dataflow, small):
+    shards = [f"{folder}/in/00.jsonl.zst", f"{folder}/in/0[12]*"]
+    parameters = dict.fromkeys((each.name for each in options(Settings)), "") | small
+    parameters |= {"input": json.dumps(shards), "output": f"{folder}/out", "overwrite": "false"}
+    launchers = ["--job_name=from-template", f"--template_location={folder}/job.json", "--new=1"]
+    flags = [f"--{name}={value}" for name, value in parameters.items()]
+    runpy.run_path(TEMPLATE / "main.py")["launch"]([*flags, *dataflow, *launchers, IMAGE])
+
+    job = json.loads(_storage.read(f"{folder}/job.json"))
+    assert job["name"] == "from-template"
+    assert IMAGE.partition("=")[2] in json.dumps(job["environment"])
+    assert staged_graph(folder).root_transform_ids
+    assert not api.jobs
+    [order] = [name for name in _storage.sizes(f"{folder}/out") if name.endswith("/order")]
+    listed = _storage.read(f"{folder}/out/{order}")
+    assert all(f"0{number}.jsonl.zst".encode() in listed for number in range(3))
+
+
+@pytest.mark.parametrize("parameter", ['--input=["a", ', "--seed=many"])
+def test_the_template_refuses_a_bad_parameter(parameter):
+    with pytest.raises(UsageError, match=r"JSON list|whole number"):
+        runpy.run_path(TEMPLATE / "main.py")["launch"](["--output=out", parameter])
+
+
+def test_the_scripts_call_gcloud(tmp_path):
+    checkout = copy_of_checkout(tmp_path / "checkout", "templates")
+    (checkout / "requirements.txt").touch()
+    gcloud = tmp_path / "gcloud"
+    gcloud.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n[ "$1" != builds ] || (cd "$3" && find .)\n')
+    gcloud.chmod(0o755)
+
+    def lines(script, *arguments):
+        command = [checkout / "templates/dataflow" / script, "img", "gs://b/t.json", *arguments]
+        path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        return subprocess.check_output(command, env=path, text=True).splitlines()
+
+    sent = lines("build.sh")
+    for line in (TEMPLATE / "Dockerfile").read_text().splitlines():
+        if line.startswith("COPY") and "--from" not in line:
+            assert {f"./{name}" for name in line.split()[1:-1]} <= set(sent)
+    assert lines("run.sh", "r", "file-numbers=0,3-5", "seed=1", "--", "--max-workers=9")[-2:] == [
+        "^~~~^sdk_container_image=img~~~file_numbers=0,3-5~~~seed=1",
+        "--max-workers=9",
+    ]
+
+
+def cluster_graph(job):
+    root = beam.Pipeline()
+    root | transforms.TokenizeShards(job) | transforms.WriteDataset(job)
+    return root.to_runner_api()
+
+
+def test_every_parallel_step_follows_a_shuffle(shards, settings_for):
+    """A step fused to a single element's producer would run on one worker."""
+    graph = cluster_graph(launch(settings_for(), local=False, cores=8))
+    leaves = [t for t in graph.components.transforms.values() if not t.subtransforms]
+    producers = {output: leaf for leaf in leaves for output in leaf.outputs.values()}
+    steps = [leaf for leaf in leaves if "_RunStepFn" in leaf.unique_name]
+    assert len(steps) >= 9
+    for step in steps:
+        chain = [step]
+        while chain[-1].spec.urn == common_urns.primitives.PAR_DO.urn:
+            chain.append(producers[translations.only_element(main_inputs(chain[-1]))])
+        assert chain[-1].spec.urn == common_urns.primitives.GROUP_BY_KEY.urn, step.unique_name
+        # A group of parcels that passed through another function could become one huge element.
+        assert "Exchange" not in chain[-1].unique_name or len(chain) == 2, step.unique_name
+
+
+def main_inputs(transform):
+    sides = beam_runner_api_pb2.ParDoPayload.FromString(transform.spec.payload).side_inputs
+    return [name for tag, name in transform.inputs.items() if tag not in sides]
+
+
+def test_the_graph_does_not_grow_with_the_input(settings_for, tmp_path):
+    (tmp_path / "in").mkdir()
+    for number in range(30_000):
+        (tmp_path / f"in/{number}.jsonl").write_text('{"text": "a"}\n')
+    job = launch(settings_for(), local=False, cores=256)
+    assert len(read_order(job).shards) == 30_000
+    assert cluster_graph(job).ByteSize() < 500_000
