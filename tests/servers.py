@@ -100,6 +100,8 @@ def s3():
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # S3 clients wait for a "100 Continue".
+
     def log_message(self, *_):
         pass
 

@@ -38,10 +38,14 @@ class Bucket(Store):
     def read(self, url: str, start: int, end: int | None) -> bytes:
         if end is not None and end <= start:
             return b""
-        with translated(url):
-            if not start and end is None:
-                return bytes(self.fs.cat_file(self.path(url)))
-            return bytes(self.fs.cat_file(self.path(url), start=start, end=end))
+        span = {"start": start, "end": end} if start or end else {}
+        try:
+            with translated(url):
+                return bytes(self.fs.cat_file(self.path(url), **span))
+        except OSError as error:
+            if error.errno != errno.ERANGE:
+                raise
+            return b""  # The range starts past the end.
 
     def stat(self, url: str) -> Entry:
         with translated(url):
@@ -80,8 +84,15 @@ class Bucket(Store):
         with contextlib.suppress(FileNotFoundError):
             self.stat(url)
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), shown(url))
-        with translated(url):
-            self.fs.pipe_file(self.path(url), data, mode="create")
+        try:
+            with translated(url):
+                self.fs.pipe_file(self.path(url), data, mode="create")
+        except OSError as error:
+            if error.errno != errno.ENOSYS:
+                raise
+            # Some stores that imitate S3 refuse the condition.
+            with self.open_write(url) as file:
+                file.write(data)
 
     def move(self, source: str, target: str) -> None:
         with translated(source):

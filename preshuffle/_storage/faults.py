@@ -16,6 +16,13 @@ from preshuffle._storage.urls import shown
 
 _LONGEST_WAIT = 60.0
 _PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+_ERRNOS = {
+    404: errno.ENOENT,
+    410: errno.ENOENT,
+    412: errno.EEXIST,
+    416: errno.ERANGE,
+    501: errno.ENOSYS,
+}
 # By name, because the libraries that define these need not be installed.
 _CONNECTION_FAULT = re.compile(r"Connect|Timeout|Protocol|Transport|Incomplete|Payload|Proxy")
 
@@ -54,8 +61,7 @@ def status_error(url: str, status: int, retry_after: str = "", detail: str = "")
         return error
     if status in (401, 403):
         return PermissionError(errno.EACCES, f"permission refused, {problem}", shown(url))
-    number = {404: errno.ENOENT, 410: errno.ENOENT, 412: errno.EEXIST}.get(status, errno.EIO)
-    return OSError(number, problem, shown(url))
+    return OSError(_ERRNOS.get(status, errno.EIO), problem, shown(url))
 
 
 @contextlib.contextmanager
@@ -71,8 +77,9 @@ def translated(url: str) -> Iterator[None]:
 
 def _translate(url: str, error: Exception) -> OSError:
     causes = list(_causes(error))
+    message = getattr(error, "strerror", None) or str(error)
     # Messages quote the request, whose query may hold a signature or an upload's key.
-    text = " ".join(re.sub(r"\?\S+|(?<=://)[^/\s]*@", "", str(error)).split())[:200]
+    text = " ".join(re.sub(r"\?\S+|(?<=://)[^/\s]*@", "", message).split())[:200]
     if isinstance(error, FileNotFoundError | FileExistsError):
         number = errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EEXIST
         if not any(_status(cause) in _PASSING_STATUSES for cause in causes):

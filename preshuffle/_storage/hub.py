@@ -45,6 +45,11 @@ class Hub(Store):
             raise FileNotFoundError(errno.ENOENT, "not a file", url)
         return Entry.of(info)
 
+    def exists(self, url: str) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return bool(_ask(url, lambda: self.fs.info(url)))
+        return False
+
     def entries(self, url: str) -> dict[str, Entry]:
         self.fs.dircache.clear()
         with contextlib.suppress(FileNotFoundError):

@@ -2,7 +2,7 @@
 
 import errno
 
-import botocore.session
+import botocore.session  # type: ignore[import-untyped]
 from s3fs import S3FileSystem
 
 from preshuffle._storage.bucket import Bucket
@@ -17,6 +17,8 @@ class S3Bucket(Bucket):
             S3FileSystem(
                 # Public buckets can be read with no credentials, but only by unsigned requests.
                 anon=botocore.session.get_session().get_credentials() is None,
+                # With more, each read first asks for the size, and its pieces may mix two versions.
+                max_concurrency=1,
                 use_listings_cache=False,
                 skip_instance_cache=True,
                 config_kwargs={"read_timeout": 120, "retries": {"mode": "standard"}},

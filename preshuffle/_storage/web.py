@@ -96,7 +96,7 @@ class Download(Reader):
                 self._connect()
             except PassingError as error:
                 self._patience.bear(error)
-        self.entry = Entry(self._size or 0, self._version)
+        self.entry: Entry = Entry(self._size or 0, self._version)
 
     def size(self) -> int:
         return self._copied().seek(0, io.SEEK_END) if self._size is None else self._size
