@@ -34,7 +34,7 @@ def gist(report: str) -> str:
     return _STEP_NOTE.sub("", line).rstrip('". ')[:_LONGEST_GIST]
 
 
-def _family(kind: type) -> Iterator[type]:
+def _family(kind: type[PreshuffleError]) -> Iterator[type[PreshuffleError]]:
     yield kind
     for child in kind.__subclasses__():
         yield from _family(child)

@@ -36,7 +36,7 @@ def workers_here(cache_mb: int) -> Iterator[str]:
 
 
 def _serve(cache_mb: int) -> None:
-    import grpc
+    import grpc  # type: ignore[import-untyped]
     from apache_beam.portability.api import beam_fn_api_pb2_grpc
     from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer
     from apache_beam.utils import thread_pool_executor

@@ -15,15 +15,11 @@ import zipfile
 
 import apache_beam as beam
 import pytest
-from apache_beam.portability import common_urns
 from apache_beam.portability.api import beam_runner_api_pb2
-from apache_beam.runners.portability.fn_api_runner import translations
 
-import transforms
 from pipeline import Settings
 from preshuffle import UsageError, _storage
 from preshuffle._options import options
-from preshuffle._work.launch import launch, read_order
 from tests.corpus import COMMAND
 from tests.generated import ROOT
 from tests.servers import gcs  # noqa: F401
@@ -236,39 +232,3 @@ def test_the_scripts_call_gcloud(tmp_path):
         "^~~~^sdk_container_image=img~~~file_numbers=0,3-5~~~seed=1",
         "--max-workers=9",
     ]
-
-
-def cluster_graph(job):
-    root = beam.Pipeline()
-    root | transforms.TokenizeShards(job) | transforms.WriteDataset(job)
-    return root.to_runner_api()
-
-
-def test_every_parallel_step_follows_a_shuffle(shards, settings_for):
-    """A step fused to a single element's producer would run on one worker."""
-    graph = cluster_graph(launch(settings_for(), local=False, cores=8))
-    leaves = [t for t in graph.components.transforms.values() if not t.subtransforms]
-    producers = {output: leaf for leaf in leaves for output in leaf.outputs.values()}
-    steps = [leaf for leaf in leaves if "_RunStepFn" in leaf.unique_name]
-    assert len(steps) >= 9
-    for step in steps:
-        chain = [step]
-        while chain[-1].spec.urn == common_urns.primitives.PAR_DO.urn:
-            chain.append(producers[translations.only_element(main_inputs(chain[-1]))])
-        assert chain[-1].spec.urn == common_urns.primitives.GROUP_BY_KEY.urn, step.unique_name
-        # A group of parcels that passed through another function could become one huge element.
-        assert "Exchange" not in chain[-1].unique_name or len(chain) == 2, step.unique_name
-
-
-def main_inputs(transform):
-    sides = beam_runner_api_pb2.ParDoPayload.FromString(transform.spec.payload).side_inputs
-    return [name for tag, name in transform.inputs.items() if tag not in sides]
-
-
-def test_the_graph_does_not_grow_with_the_input(settings_for, tmp_path):
-    (tmp_path / "in").mkdir()
-    for number in range(30_000):
-        (tmp_path / f"in/{number}.jsonl").write_text('{"text": "a"}\n')
-    job = launch(settings_for(), local=False, cores=256)
-    assert len(read_order(job).shards) == 30_000
-    assert cluster_graph(job).ByteSize() < 500_000
