@@ -18,7 +18,9 @@ _CHECKSUM_BYTES = 16
 def key(source: Source, *settings: object) -> str:
     """Names all that a resolution depends on: files, settings, libraries and this very code."""
     libraries = ["tokenizers", "gigatoken", "tokie"]
-    if TOKENIZER not in source.files:
+    if source.is_sentencepiece:
+        libraries = ["sentencepiece"]
+    elif TOKENIZER not in source.files:
         libraries.append("transformers")
     code = sorted(Path(__file__).parent.glob("*.py"))
     facts = (

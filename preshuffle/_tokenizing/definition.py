@@ -30,6 +30,13 @@ class Definition:
     def highest_id(self) -> int:
         return int(max(self.tokenizer.get_vocab(with_added_tokens=True).values()))
 
+    def token(self, token_id: int) -> str:
+        return str(self.tokenizer.id_to_token(token_id))
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self.tokenizer.token_to_id(token)
+        return found
+
     def wrapping(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Returns the ids that the post-processor puts before and after a text."""
         sample = self.tokenizer.encode("a", add_special_tokens=True)

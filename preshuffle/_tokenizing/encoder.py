@@ -1,4 +1,4 @@
-"""Encodes documents in a worker, which needs the tokenizer.json and nothing else."""
+"""Encodes documents in a worker, which needs the tokenizer's file and nothing else."""
 
 import functools
 import threading
@@ -13,7 +13,8 @@ from preshuffle import _storage
 from preshuffle._errors import DataError
 from preshuffle._tokenizing.engines import Encoded, Reference
 from preshuffle._tokenizing.routing import Router
-from preshuffle._tokenizing.spec import TokenizerSpec
+from preshuffle._tokenizing.sentencepiece_model import SentencePieceModel
+from preshuffle._tokenizing.spec import SENTENCEPIECE_FILE, TokenizerSpec
 
 # The reference is up to a hundred times slower, so this share costs one or two percent.
 _CHECK_ONE_BYTE_IN = 16384
@@ -38,6 +39,8 @@ class Encoder:
         if not texts:
             return np.empty(0, np.uint32), np.empty(0, np.int64)
         with self._lock:
+            if self._sentencepiece:
+                return self._sentencepiece.encode(texts)
             encoded = self._router(texts)
             if self._spec.engine != "reference":
                 self._spot_check(texts, encoded)
@@ -46,8 +49,16 @@ class Encoder:
     def decode(self, ids: Sequence[int] | NDArray[np.integer[Any]]) -> str:
         """Returns the text of `ids`, special tokens included."""
         with self._lock:
+            if self._sentencepiece:
+                return self._sentencepiece.decode(np.asarray(ids).tolist())
             decode = self._reference.tokenizer.decode
             return str(decode(np.asarray(ids).tolist(), skip_special_tokens=False))
+
+    @functools.cached_property
+    def _sentencepiece(self) -> SentencePieceModel | None:
+        if self._spec.file != SENTENCEPIECE_FILE:
+            return None
+        return SentencePieceModel(self._spec.name, self._data)
 
     @functools.cached_property
     def _reference(self) -> Reference:
@@ -82,7 +93,7 @@ class Encoder:
 
 
 def load_encoder(spec: TokenizerSpec, url: str) -> Encoder:
-    """Returns this process's encoder for `spec`, whose tokenizer.json is at `url`."""
+    """Returns this process's encoder for `spec`, whose file is at `url`."""
     with _loading:
         return _load(spec, url)
 

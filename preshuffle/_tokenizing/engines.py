@@ -10,6 +10,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from preshuffle._tokenizing import limits
+
 Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
 """The ids of some texts end to end, and how many each text has."""
 Engine = Callable[[Sequence[bytes]], Encoded]
@@ -35,9 +37,11 @@ class Reference:
         return cls(Tokenizer.from_buffer(data), parse_special)
 
     def __call__(self, texts: Sequence[bytes]) -> Encoded:
+        for text in texts:
+            limits.check_for_reference(text)
         # One at a time to bound memory; unlike `encode`, the batch call tracks no offsets.
         encode = self.tokenizer.encode_batch_fast
-        return _flatten(
+        return flatten(
             [np.array(encode([t.decode()], add_special_tokens=False)[0].ids, "u4") for t in texts]
         )
 
@@ -80,6 +84,8 @@ class _Gigatoken:
         self._load()
 
     def __call__(self, texts: Sequence[bytes]) -> Encoded:
+        if len(longest := max(texts, key=len, default=b"")) > limits.GIGATOKEN_BYTES:
+            raise limits.too_long(longest)
         grown = _resident_bytes() - self._baseline > _MAX_GROWTH_BYTES
         if self._tokens > (_MIN_TOKENS_PER_LOAD if grown else _MAX_TOKENS_PER_LOAD):
             del self._tokenizer
@@ -115,11 +121,11 @@ def _tokie(data: bytes) -> Engine:
         tokenizer = tokie.Tokenizer.from_json(file.name)
 
     def encode(texts: Sequence[bytes]) -> Encoded:
-        return _flatten([np.array(tokenizer.encode(t.decode(), False).ids, "u4") for t in texts])
+        return flatten([np.array(tokenizer.encode(t.decode(), False).ids, "u4") for t in texts])
 
     return encode
 
 
-def _flatten(arrays: list[NDArray[np.uint32]]) -> Encoded:
+def flatten(arrays: list[NDArray[np.uint32]]) -> Encoded:
     lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
     return np.concatenate(arrays) if arrays else np.empty(0, np.uint32), lengths

@@ -7,16 +7,17 @@ import xxhash
 from preshuffle._errors import UsageError
 from preshuffle._tokenizing import cache, sources
 from preshuffle._tokenizing.settings import TokenizerSettings
-from preshuffle._tokenizing.spec import TokenizerSpec
+from preshuffle._tokenizing.spec import SENTENCEPIECE_FILE, EngineName, TokenizerSpec
 
 if TYPE_CHECKING:
     from preshuffle._tokenizing.definition import Definition
+    from preshuffle._tokenizing.sentencepiece_model import SentencePieceModel
 
 
 def resolve_tokenizer(
     settings: TokenizerSettings, engine: str = "auto", *, own_special_tokens: bool = False
 ) -> tuple[TokenizerSpec, bytes]:
-    """Returns the tokenizer's record and the tokenizer.json that workers load.
+    """Returns the tokenizer's record and the file that workers load.
 
     With `own_special_tokens`, documents are wrapped as the tokenizer's post-processor would
     ([CLS] and [SEP]) unless --bos or --eos says otherwise, and it need not have an EOS.
@@ -40,8 +41,20 @@ def _resolve(
     # Imported here so that a launch that finds its answer in the cache loads no engine.
     from preshuffle._tokenizing.definition import define
     from preshuffle._tokenizing.probe import choose_engine
+    from preshuffle._tokenizing.sentencepiece_model import SentencePieceModel
 
-    definition = define(source)
+    parse_special = settings.special_tokens == "parse"
+    definition: Definition | SentencePieceModel
+    if source.is_sentencepiece:
+        (data,) = source.files.values()
+        definition = SentencePieceModel(source.name, data)
+        if parse_special:
+            raise UsageError(
+                f"SentencePiece never reads a control token from text, so {source.name} cannot "
+                "take --special-tokens parse; drop it, or set --tokenizer to a tokenizer.json"
+            )
+    else:
+        definition = define(source)
     eos_id = definition.roles["eos"]
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = () if eos_id is None else (eos_id,)
@@ -56,13 +69,15 @@ def _resolve(
         prefix = _ids("--bos", settings.bos, definition, source.name)
     if settings.eos is not None:
         suffix = _ids("--eos", settings.eos, definition, source.name)
-    parse_special = settings.special_tokens == "parse"
+    chosen: EngineName = "reference"
+    if engine == "auto" and not isinstance(definition, SentencePieceModel):
+        chosen = choose_engine(definition, parse_special)
     spec = TokenizerSpec(
         name=source.name,
         revision=source.revision,
-        file=sources.TOKENIZER,
+        file=SENTENCEPIECE_FILE if source.is_sentencepiece else sources.TOKENIZER,
         hash=xxhash.xxh3_128_hexdigest(definition.data),
-        engine=choose_engine(definition, parse_special) if engine == "auto" else "reference",
+        engine=chosen,
         highest_id=definition.highest_id(),
         prefix=prefix,
         suffix=suffix,
@@ -76,10 +91,12 @@ def _resolve(
     return spec, definition.data
 
 
-def _ids(flag: str, token: str, definition: "Definition", name: str) -> tuple[int, ...]:
+def _ids(
+    flag: str, token: str, definition: "Definition | SentencePieceModel", name: str
+) -> tuple[int, ...]:
     if token == "none":
         return ()
-    found = definition.tokenizer.token_to_id(token)
+    found = definition.token_id(token)
     if found is None:
         raise UsageError(
             f"tokenizer {name} has no token {token!r}; set {flag} to one of its "
@@ -88,6 +105,6 @@ def _ids(flag: str, token: str, definition: "Definition", name: str) -> tuple[in
     return (found,)
 
 
-def _examples(definition: "Definition") -> str:
-    tokens = [repr(definition.tokenizer.id_to_token(i)) for i in definition.special_ids[:5]]
+def _examples(definition: "Definition | SentencePieceModel") -> str:
+    tokens = [repr(definition.token(i)) for i in definition.special_ids[:5]]
     return f" (it has {', '.join(tokens)})" if tokens else ""

@@ -12,7 +12,8 @@ class TokenizerSettings(Group):
 
     tokenizer: str = option(
         "EleutherAI/pythia-70m",
-        "A Hugging Face Hub name, a folder, or a tokenizer.json by path or URL.",
+        "A Hugging Face Hub name, a folder, or a tokenizer.json or SentencePiece .model file "
+        "by path or URL.",
         metavar="NAME",
     )
     tokenizer_revision: str | None = option(

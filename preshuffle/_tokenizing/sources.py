@@ -1,4 +1,4 @@
-"""Finds a tokenizer's files: on the Hub, in a folder, or beside a tokenizer.json."""
+"""Finds a tokenizer's files: on the Hub, in a folder, or at a file's path or URL."""
 
 import contextlib
 import dataclasses
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from preshuffle import _storage
 from preshuffle._errors import DataError, PreshuffleError, UsageError
+from preshuffle._tokenizing.spec import SENTENCEPIECE_FILE
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -27,7 +28,7 @@ _VOCABULARIES = (
     "spm.model",
     "added_tokens.json",
 )
-_REMEDY = "set --tokenizer to a Hub name, a folder or a tokenizer.json"
+_REMEDY = "set --tokenizer to a Hub name, a folder, a tokenizer.json or a .model file"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,11 @@ class Source:
     name: str
     revision: str | None
     files: dict[str, bytes]
+
+    @property
+    def is_sentencepiece(self) -> bool:
+        """Whether this is a bare model. A configuration beside one may add or renumber tokens."""
+        return len(self.files) == 1 and next(iter(self.files)).endswith(".model")
 
 
 def fetch(name: str, revision: str | None) -> Source:
@@ -80,14 +86,17 @@ def quiet() -> Iterator[None]:
 
 
 def _is_path(name: str) -> bool:
-    spelled_as_path = name.startswith(("/", ".", "~")) or name.endswith((".json", "/"))
+    spelled_as_path = name.startswith(("/", ".", "~")) or name.endswith((".json", ".model", "/"))
     return spelled_as_path or name.count("/") > 1 or os.path.exists(name)
 
 
 def _from_path(name: str) -> dict[str, bytes]:
     url = _storage.absolute(name)
-    if url.endswith(".json") or os.path.isfile(url):
-        folder = url.rpartition("/")[0]
+    path, mark, query = url.partition("?") if _storage.is_web(url) else (url, "", "")
+    if path.lower().endswith(".model") and not os.path.isdir(url):
+        return _read_present({SENTENCEPIECE_FILE: url})
+    if path.endswith(".json") or os.path.isfile(url):
+        folder = path.rpartition("/")[0] + mark + query
         files = _read_present({TOKENIZER: url})
         if not files:
             return {}
@@ -95,7 +104,12 @@ def _from_path(name: str) -> dict[str, bytes]:
         folder = url
         files = _read_present({TOKENIZER: _storage.join(folder, TOKENIZER)})
     others = _CONFIGS if files else _CONFIGS + _VOCABULARIES
-    return files | _read_present({file: _storage.join(folder, file) for file in others})
+    files |= _read_present({file: _storage.join(folder, file) for file in others})
+    if not files and os.path.isdir(folder):
+        models = [file for file in Path(folder).glob("*.model") if file.is_file()]
+        if len(models) == 1:
+            return {SENTENCEPIECE_FILE: models[0].read_bytes()}
+    return files
 
 
 def _read_present(urls: dict[str, str]) -> dict[str, bytes]:

@@ -5,15 +5,17 @@ from typing import Literal
 import msgspec
 
 EngineName = Literal["gigatoken", "tokie", "reference"]
+SENTENCEPIECE_FILE = "tokenizer.model"
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True):
-    """With its tokenizer.json, all that is needed to encode and decode a dataset's text."""
+    """With its file, all that is needed to encode and decode a dataset's text."""
 
     name: str
     revision: str | None
     """The commit, for a tokenizer from the Hub."""
     file: str
+    """tokenizer.json, or tokenizer.model for a SentencePiece model."""
     hash: str
     """xxh3-128 of the file's bytes, in hex."""
     engine: EngineName

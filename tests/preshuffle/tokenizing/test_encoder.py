@@ -158,3 +158,11 @@ def test_decoding_keeps_special_tokens():
     ids, _ = encoder.encode([b"Hello there"])
     assert encoder.decode(np.append(ids, 0).astype(np.uint16)) == "Hello there<|endoftext|>"
     assert [len(array) for array in encoder.encode([])] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "mebibytes"), [(PYTHIA, b"a", 65), (SMOL, b"a", 17), (BERT, b".", 5)]
+)
+def test_too_much_text_with_no_cut_is_refused(name, unit, mebibytes):
+    with pytest.raises(DataError, match=r"^.*--split-long-docs.*$"):
+        Encoder(*resolved(name)).encode([unit * (mebibytes << 20)])

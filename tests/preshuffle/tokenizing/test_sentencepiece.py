@@ -1,0 +1,169 @@
+import functools
+import io
+import random
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+
+import pipeline
+from preshuffle._errors import DataError, UsageError
+from preshuffle._tokenizing.encoder import Encoder
+from preshuffle._tokenizing.resolve import resolve_tokenizer
+from preshuffle._tokenizing.sentencepiece_cuts import BpeCutter, is_bpe
+from preshuffle._tokenizing.settings import TokenizerSettings
+from tests.corpus import make_texts, read_rows
+from tests.servers import WebServer
+
+PUBLISHED = {
+    "t5": ("google-t5/t5-small", "spiece.model"),
+    "xlmr": ("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model"),
+}
+LLAMA = {
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+    "allow_whitespace_only_pieces": True,
+}
+TRAINED = {
+    "llama": LLAMA,
+    "nfkc": {"user_defined_symbols": ["<mask>"]},
+    "phrases": LLAMA | {"split_by_whitespace": False, "add_dummy_prefix": False},
+    "suffix": {"treat_whitespace_as_suffix": True},
+    "no_eos": {"eos_id": -1},
+}
+ATOMS = [*"aet19   \n\t.\0\x7f\xa0é中文😀▁ﬁ¨\u0301\u3000\u1100\u1161", "the", "</s>", "<mask>"]
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@functools.cache
+def model(name):
+    if name in PUBLISHED:
+        return Path(huggingface_hub.hf_hub_download(*PUBLISHED[name])).read_bytes()
+    file = io.BytesIO()
+    SentencePieceTrainer.train(
+        sentence_iterator=iter([*make_texts(200), *["aaaaaaaa      the 中文"] * 50]),
+        model_writer=file,
+        model_type="bpe",
+        vocab_size=500,
+        hard_vocab_limit=False,
+        num_threads=1,
+        minloglevel=2,
+        **TRAINED[name],
+    )
+    return file.getvalue()
+
+
+def resolve(place, **settings):
+    return resolve_tokenizer(TokenizerSettings(tokenizer=str(place), **settings))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name):
+        path = tmp_path / f"{name}.model"
+        path.write_bytes(model(name))
+        return path
+
+    return save
+
+
+def awkward(length):
+    return "".join(random.Random(length).choices(ATOMS, k=length))
+
+
+@pytest.mark.parametrize("name", ["t5", "xlmr", "llama", "nfkc", "phrases", "suffix"])
+def test_the_ids_are_the_librarys(name, saved):
+    texts = ["", " ", *map(awkward, range(60)), awkward(60_000), " ".join(make_texts(600))]
+    texts += ["a" * 100_000, f"x{' ' * 100_000}y", "中文😀" * 10_000]
+    reference = SentencePieceProcessor(model_proto=model(name))
+    spec, data = resolve(saved(name))
+    assert (spec.file, spec.prefix, spec.suffix) == ("tokenizer.model", (), (reference.eos_id(),))
+    assert (data, spec.highest_id) == (model(name), reference.vocab_size() - 1)
+    assert is_bpe(data) == (name in TRAINED)
+    ids, lengths = Encoder(spec, data).encode([text.encode() for text in texts])
+    expected = [reference.encode(text) for text in texts]
+    assert lengths.tolist() == list(map(len, expected))
+    assert ids.tolist() == [i for document in expected for i in document]
+
+
+@pytest.mark.parametrize("name", ["llama", "nfkc", "phrases"])
+def test_thousands_of_cuts_keep_the_ids(name):
+    reference = SentencePieceProcessor(model_proto=model(name))
+    text = (awkward(150_000) + " ".join(make_texts(300))).encode()
+    pieces = list(BpeCutter(reference).pieces(text, 128))
+    assert len(pieces) > 2000
+    encode = reference.encode
+    ids = [i for lead, piece in pieces for i in encode(lead + piece)[len(encode(lead)) :]]
+    assert ids == encode(text)
+
+
+def test_decoding_shows_bos_and_eos(saved):
+    spec, data = resolve(saved("llama"), bos="<s>")
+    encoder = Encoder(spec, data)
+    ids = [*spec.prefix, *encoder.encode(["the  😀".encode()])[0], *spec.suffix]
+    assert encoder.decode(ids * 2) == "<s>the  😀</s>" * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("llama", {"eos": "<end>"}, "no token '<end>'.*'</s>'"),
+        ("llama", {"special_tokens": "parse"}, "never reads a control token"),
+        ("no_eos", {}, "has no EOS token"),
+    ],
+)
+def test_settings_that_cannot_work(name, settings, message, saved):
+    with pytest.raises(UsageError, match=message):
+        resolve(saved(name), **settings)
+
+
+@pytest.mark.parametrize("data", [b"", b"IQ== 0\nIg== 1\n"])
+def test_a_file_that_is_no_model(data, tmp_path, capfd):
+    (tmp_path / "tokenizer.model").write_bytes(data)
+    with pytest.raises(UsageError, match="not a valid SentencePiece model"):
+        resolve(tmp_path / "tokenizer.model")
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("file", ["tokenizer.model", "mine.model"])
+def test_a_folder_with_only_a_model(file, tmp_path):
+    (tmp_path / file).write_bytes(model("llama"))
+    assert resolve(tmp_path)[1] == model("llama")
+
+
+@pytest.mark.parametrize("query", ["", "?download=true"])
+def test_files_on_a_web_server(query, tmp_path, saved):
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(huggingface_hub.hf_hub_download("EleutherAI/pythia-70m", file), tmp_path)
+    saved("llama")
+    with WebServer(tmp_path) as server:
+        assert resolve(f"{server.url}/llama.model{query}")[1] == model("llama")
+        spec, _ = resolve(f"{server.url}/tokenizer.json{query}")
+        assert (spec.file, spec.suffix) == ("tokenizer.json", (0,))
+        with pytest.raises(UsageError, match="no tokenizer found"):
+            resolve(f"{server.url}/absent.model{query}")
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "count"), [("llama", "a", 33 << 20), ("t5", "\ufdfa", 1 << 20)]
+)
+def test_too_much_text_with_no_cut_is_refused(name, unit, count, saved):
+    with pytest.raises(DataError, match=r"^.*--split-long-docs.*$"):
+        Encoder(*resolve(saved(name))).encode([unit.encode() * count])
+
+
+def test_a_whole_build(saved, shards, texts, settings_for, tmp_path):
+    pipeline.build(settings_for(tokenizer=str(saved("llama")), shuffle="none", overlap=0))
+    reference = SentencePieceProcessor(model_proto=model("llama"))
+    stream = [i for text in texts if text for i in [*reference.encode(text), reference.eos_id()]]
+    written = [i for row in read_rows(tmp_path / "out") for i in row]
+    assert len(written) > len(stream) // 2
+    assert written == stream[: len(written)]
+    assert (tmp_path / "out/tokenizer/tokenizer.model").read_bytes() == model("llama")
