@@ -6,6 +6,7 @@ from preshuffle._format.manifest import Manifest
 from preshuffle._terminal import amount
 
 _MOST_NAMES = 5
+_MOST_SOURCES = 25
 
 
 def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
@@ -18,11 +19,17 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
         names = ", ".join(manifest.passed_over[:_MOST_NAMES])
         yield "passed over", names + (f" and {more:,} more" if more > 0 else "")
     counts = {"read": documents.records_read, "split off": documents.split_off}
-    counts |= {"kept": documents.kept, "repaired": documents.repaired}
+    counts |= {"kept": documents.kept, "of them held out": documents.held_out}
+    counts |= {"repaired": documents.repaired}
     counts |= {f"dropped as {reason}": count for reason, count in documents.dropped.items()}
     yield "documents", _listed(counts)
     counts = {"in": tokens.tokens_in, "repeated": tokens.repeated, "written": tokens.written}
     yield "tokens", _listed(counts | {"left over": tokens.left_over, "cut off": tokens.cut_off})
+    if len(manifest.sources) > 1:
+        largest = sorted(manifest.sources.items(), key=lambda each: -each[1].written)
+        for rank, (name, source) in enumerate(largest[:_MOST_SOURCES]):
+            facts = f"{source.achieved_share:6.1%} of tokens, {source.passes:.2f} passes"
+            yield "" if rank else "sources", f"{facts}: {name or '(unnamed)'}"
     if manifest.tokenizer:
         yield "tokenizer", f"{manifest.tokenizer.name} (engine: {manifest.tokenizer.engine})"
     sizes = {file.path: file.size for file in manifest.files}
@@ -31,7 +38,9 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield (
             split,
             f"{counted(summary.batches, 'batch', 'batches')} of {layout.batch_size:,} x "
+            f"{'up to ' * layout.short_rows}"
             f"{layout.row_length:,} tokens in {counted(layout.chunk_count, 'chunk')}, "
+            f"{counted(len(summary.epoch_first_batches), 'epoch')}, "
             f"{amount(sum(sizes[chunk.path] for chunk in layout.chunks()), 'B')}",
         )
     yield "content hash", manifest.content_hash

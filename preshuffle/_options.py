@@ -117,11 +117,17 @@ class Group:
 def options(group: type[Group]) -> Iterator[Option]:
     """Yields the settings of `group`, its bases' included, in the order the bases are listed."""
     fields = {field.name: field for field in dataclasses.fields(group)}
-    for owner in group.__mro__:
+    for owner in _bases_first(group):
         for name, annotation in vars(owner).get("__annotations__", {}).items():
             if name in fields:
                 heading = (owner.__doc__ or "").splitlines()[0].rstrip(".")
                 yield _describe(fields.pop(name), annotation, heading)
+
+
+def _bases_first(group: type) -> Iterator[type]:
+    for base in group.__bases__:
+        yield from _bases_first(base)
+    yield group
 
 
 def values(settings: Group, *groups: type[Group]) -> dict[str, Any]:

@@ -24,6 +24,8 @@ hypothesis.settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
+    # Shrinking an example that takes a build to try would take many minutes.
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")

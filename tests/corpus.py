@@ -1,5 +1,6 @@
 """Makes shards for tests, runs the command, and reads what a build wrote."""
 
+import gzip
 import json
 import random
 import subprocess
@@ -61,11 +62,13 @@ def make_texts(count, seed=0, longest=60):
 
 
 def write_shard(path, records):
-    """Writes texts, or whole records, as JSON Lines; compressed if the name ends in .zst."""
+    """Writes texts, or whole records, as JSON Lines; compressed as the name says."""
     records = ({"text": record} if isinstance(record, str) else record for record in records)
     data = "".join(json.dumps(record) + "\n" for record in records).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(zstandard.compress(data) if path.suffix == ".zst" else data)
+    path.write_bytes(
+        {".zst": zstandard.compress, ".gz": gzip.compress}.get(path.suffix, bytes)(data)
+    )
     return path
 
 

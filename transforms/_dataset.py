@@ -1,5 +1,6 @@
 """The graph, on one screen."""
 
+import apache_beam as beam
 from apache_beam.pvalue import PCollection
 
 from transforms._assemble import AssembleRows
@@ -22,8 +23,8 @@ class WriteDataset(JobTransform):
         selected = receipts | SelectDocuments(job)
         stream = selected | ShuffleDocuments(job)
         census, schedule, plan = selected["census"], selected["schedule"], stream["plan"]
-        spans = stream | PackSequences(job)
-        parts = {"spans": spans, "census": census, "plan": plan} | AssembleRows(job)
+        packed = stream | PackSequences(job)
+        parts = {"spans": packed["spans"], "census": census, "plan": plan} | AssembleRows(job)
         chunks = {"parts": parts, "plan": plan} | WriteChunks(job)
-        accounts = {"chunks": chunks, "receipts": receipts, "schedule": schedule, "plan": plan}
-        return accounts | WriteManifest(job)
+        reports = (receipts, stream["reports"], packed["reports"], chunks) | beam.Flatten()
+        return {"reports": reports, "schedule": schedule, "plan": plan} | WriteManifest(job)

@@ -10,7 +10,7 @@ from transforms._steps import Inputs, JobTransform, RunStep, Summarize
 
 
 class SelectDocuments(JobTransform):
-    """Groups the document index by content hash, and numbers identical texts.
+    """Groups the document index by content hash, to deduplicate, hold out and mix.
 
     Takes receipts. Emits the `documents`, the `census` of blocks and the `schedule`.
     """

@@ -8,18 +8,17 @@ from transforms._steps import Inputs, JobTransform, RunStep, Summarize
 class ShuffleDocuments(JobTransform):
     """Sorts `documents` by their shuffle key, given the `schedule`.
 
-    Emits the `documents` in partitions of the stream, and the `plan` that places each partition.
-    The order does not depend on the number of partitions.
+    Emits the `pieces` of each partition of each stream, the `plan` that places the partitions, and
+    `reports` for the manifest. The order does not depend on the number of partitions.
     """
 
     def expand(self, selected: Inputs) -> Inputs:
-        job = self._job
-        keyed = selected["documents"] | RunStep(
-            job, arrange.shuffle_documents, selected["schedule"]
-        )
+        job, schedule = self._job, selected["schedule"]
+        keyed = selected["documents"] | RunStep(job, arrange.shuffle_documents, schedule)
         by_key = keyed["parcels"] | Exchange(job, arrange.BY_KEY)
-        ordered = by_key | RunStep(job, arrange.sort_documents)
+        ordered = by_key | RunStep(job, arrange.sort_documents, schedule)
         return {
-            "documents": ordered["parcels"] | Exchange(job, arrange.SORTED),
-            "plan": ordered["results"] | Summarize(job, arrange.plan_rows),
+            "pieces": ordered["parcels"] | Exchange(job, arrange.SORTED),
+            "plan": ordered["results"] | Summarize(job, arrange.plan_rows, schedule),
+            "reports": keyed["results"],
         }

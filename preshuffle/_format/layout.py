@@ -11,12 +11,14 @@ Split = Literal["train", "validation"]
 SPLITS: tuple[Split, ...] = ("train", "validation")
 FOLDERS: dict[Split, str] = {"train": "data", "validation": "validation"}
 MANIFEST = "manifest.json"
-TOKENIZER_FOLDER = "tokenizer"
+TOKENIZER_FOLDER, DOCUMENTS_FOLDER, SPANS_FOLDER = "tokenizer", "documents", "spans"
 # Hidden, so that no reader of the dataset takes scratch files for data.
 SCRATCH_FOLDER = ".preshuffle"
 # By folder, the names that a dataset uses or that a reader's glob would take for its files.
 OWN_PATH = {
-    **dict.fromkeys(FOLDERS.values(), re.compile(r"[^/]*\.parquet")),
+    **dict.fromkeys(
+        [*FOLDERS.values(), DOCUMENTS_FOLDER, SPANS_FOLDER], re.compile(r"[^/]*\.parquet")
+    ),
     TOKENIZER_FOLDER: re.compile(r"tokenizer(_config)?\.(json|model)"),
 }
 

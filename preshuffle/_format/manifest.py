@@ -38,10 +38,22 @@ class SplitSummary(msgspec.Struct, frozen=True, kw_only=True):
     epoch_first_batches: list[int]
 
 
+class SourceSummary(msgspec.Struct, frozen=True, kw_only=True):
+    """What a source had for training, and what the training rows took of it."""
+
+    documents: int
+    tokens: int
+    written: int
+    asked_share: float
+    achieved_share: float
+    passes: float
+
+
 class DocumentAccounts(msgspec.Struct, frozen=True, kw_only=True):
     records_read: int
     split_off: int
     kept: int
+    held_out: int
     dropped: dict[str, int]
     repaired: int
 
@@ -87,6 +99,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     content_hash: str
     splits: dict[Split, SplitSummary]
     accounts: Accounts
+    sources: dict[str, SourceSummary]
     settings: dict[str, Any]
     tokenizer: TokenizerSpec | None
     filters_checksum: str | None = None

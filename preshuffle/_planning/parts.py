@@ -1,36 +1,50 @@
-"""Divides a split into parts: runs of batches that one worker assembles in memory."""
+"""Divides a dataset into parts: runs of batches that one worker assembles in memory."""
 
-import msgspec
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from preshuffle._arrays import Ints
-from preshuffle._format.layout import Layout
+from preshuffle._format.layout import SPLITS, Layout, Split
 
 
-class Parts(msgspec.Struct, frozen=True):
-    """Numbers the parts of a split from 0. No part crosses from one chunk into the next.
+@dataclass(frozen=True)
+class Parts:
+    """Numbers the parts and chunks of all splits. No part crosses from one chunk into the next.
 
-    With 5 batches to a chunk and 2 to a part, parts 0 to 3 start at batches 0, 2, 4 and 5.
+    With 5 batches to a chunk and 2 to a part, a split's parts start at batches 0, 2, 4, 5, 7...
+    The splits take the numbers of chunks in turn.
     """
 
-    layout: Layout
+    layouts: Mapping[Split, Layout]
     batches_per_part: int
 
     @property
-    def per_chunk(self) -> int:
-        return -(-self.layout.batches_per_chunk // self.batches_per_part)
+    def _per_chunk(self) -> int:
+        return -(-self.layouts["train"].batches_per_chunk // self.batches_per_part)
 
-    def holding(self, uids: Ints) -> Ints:
-        """Returns the part of each row."""
-        chunks, batches = divmod(uids // self.layout.batch_size, self.layout.batches_per_chunk)
-        return chunks * self.per_chunk + batches // self.batches_per_part
+    def holding(self, splits: Ints, uids: Ints) -> Ints:
+        """Returns the part of each row. `splits` are positions in SPLITS."""
+        shape = self.layouts["train"]
+        chunks, batches = divmod(uids // shape.batch_size, shape.batches_per_chunk)
+        return (chunks * len(SPLITS) + splits) * self._per_chunk + batches // self.batches_per_part
 
-    def batches(self, part: int) -> range:
-        chunk, rank = divmod(part, self.per_chunk)
-        first = rank * self.batches_per_part
-        return self.layout.chunk(chunk).batches[first : first + self.batches_per_part]
+    def chunk_of(self, part: int) -> int:
+        return part // self._per_chunk
+
+    def locate(self, chunk: int) -> tuple[Layout, int]:
+        """Returns a chunk's split, and its number within that split."""
+        number, split = divmod(chunk, len(SPLITS))
+        return self.layouts[SPLITS[split]], number
+
+    def batches(self, part: int) -> tuple[Layout, range]:
+        layout, number = self.locate(self.chunk_of(part))
+        first = part % self._per_chunk * self.batches_per_part
+        return layout, layout.chunk(number).batches[first : first + self.batches_per_part]
 
 
-def plan_parts(layout: Layout, part_tokens: int, fewest: int) -> Parts:
+def plan_parts(layouts: Mapping[Split, Layout], part_tokens: int, fewest: int) -> Parts:
     """Makes parts of up to `part_tokens`, smaller if that gives `fewest`; a batch is never cut."""
-    by_size = part_tokens // (layout.batch_size * layout.row_length)
-    return Parts(layout, max(1, min(by_size, layout.batches // fewest)))
+    shape = layouts["train"]
+    # A row costs about as much memory in its spans as 64 tokens do.
+    by_size = part_tokens // (shape.batch_size * max(shape.row_length, 64))
+    return Parts(layouts, max(1, min(by_size, shape.batches // fewest)))

@@ -1,76 +1,131 @@
-"""The plan of a dataset: where each partition lies in the stream, and which rows are written."""
+"""The plan of a dataset: where each partition lies in its stream, and which rows are written."""
 
-import itertools
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
-from preshuffle._arrays import column
-from preshuffle._errors import DataError
-from preshuffle._format.layout import Layout
-from preshuffle._planning import packing
+from preshuffle._arrays import column, with_columns
+from preshuffle._format.layout import SPLITS, Layout, Split
+from preshuffle._planning import packing, shuffling
 from preshuffle._planning.order import permute
-from preshuffle._planning.settings import RowSettings
+from preshuffle._planning.schedule import Schedule, Stream, too_little
+from preshuffle._planning.settings import RecipeSettings
 
 
-class Extent(msgspec.Struct, frozen=True):
-    """The size of one partition of the stream."""
+@dataclass(frozen=True)
+class Extent:
+    """One partition of a stream: its `size` with any gaps, and its tokens before and after cuts."""
 
+    stream: int
     partition: int
+    size: int
+    whole_tokens: int
     tokens: int
 
 
-class Plan(msgspec.Struct, frozen=True, kw_only=True):
-    layout: Layout
+@dataclass(frozen=True)
+class PlacedStream:
+    """A stream shuffles its first `rows`; `written` of them go out, from `first_uid` on."""
+
+    stream: Stream
+    rows: int
+    written: int
+    first_uid: int
+    starts: dict[int, int]
+
+
+@dataclass(frozen=True)
+class Plan:
+    streams: list[PlacedStream]
+    layouts: dict[Split, Layout]
+    # Of all streams, before and after `truncate` has cut them.
+    whole_tokens: int
     tokens: int
-    first_tokens: dict[int, int]
 
 
-def make_plan(extents: Iterable[Extent], settings: RowSettings, highest_id: int) -> Plan:
+def lay_out(
+    documents: pa.Table, stream: Stream, settings: RecipeSettings, suffix: int
+) -> tuple[pa.Table, int]:
+    """Packs a sorted partition. Returns its pieces, and how much of the stream it takes up."""
+    lengths, row_length = column(documents, "length"), settings.row_length
+    if settings.packing == "concat":
+        pieces = packing.concatenate(lengths)
+    elif settings.packing == "truncate":
+        pieces = packing.truncate(lengths, row_length, suffix)
+    else:
+        pieces = packing.best_fit(lengths, shuffling.windows(documents, stream)[0], row_length)
+    size = int(pieces.position[-1] + pieces.length[-1])
+    if settings.packing != "concat":
+        size += -size % row_length
+    table = documents.select(["document", "source", "block", "start"]).take(pieces.item)
+    return with_columns(
+        table, offset=pieces.offset, length=pieces.length, position=pieces.position
+    ), size
+
+
+def make_plan(
+    extents: Iterable[Extent], schedule: Schedule, settings: RecipeSettings, highest_id: int
+) -> Plan:
     ordered = sorted(extents, key=lambda extent: extent.partition)
-    *starts, tokens = itertools.accumulate((extent.tokens for extent in ordered), initial=0)
-    rows = packing.whole_rows(tokens, settings.seq_length, settings.row_length)
-    if rows < settings.batch_size:
-        needed = (settings.batch_size - 1) * settings.seq_length + settings.row_length
-        raise DataError(
-            f"the input has {tokens:,} tokens and one batch needs {needed:,}; "
-            "add input, or lower --batch-size or --seq-length"
+    sizes = [0] * len(schedule.streams)
+    starts: list[dict[int, int]] = [{} for _ in sizes]
+    for extent in ordered:
+        starts[extent.stream][extent.partition] = sizes[extent.stream]
+        sizes[extent.stream] += extent.size
+    placed = []
+    totals: dict[Split, int] = defaultdict(int)
+    for stream, size, partition_starts in zip(schedule.streams, sizes, starts, strict=True):
+        rows = written = packing.whole_rows(size, settings.stride, settings.row_length)
+        if stream.split == "train":
+            rows = written = rows - rows % settings.batch_size
+            if settings.steps:
+                written = min(rows, settings.steps * settings.batch_size - totals["train"])
+        if not rows and not stream.epoch:
+            raise too_little(stream, settings)
+        placed.append(PlacedStream(stream, rows, written, totals[stream.split], partition_starts))
+        totals[stream.split] += written
+    layouts = {
+        split: Layout(
+            split=split,
+            rows=rows,
+            row_length=settings.row_length,
+            batch_size=settings.batch_size,
+            batches_per_chunk=settings.batches_per_chunk,
+            highest_id=highest_id,
+            short_rows=settings.packing != "concat",
         )
-    layout = Layout(
-        split="train",
-        rows=rows - rows % settings.batch_size,
-        row_length=settings.row_length,
-        batch_size=settings.batch_size,
-        batches_per_chunk=settings.batches_per_chunk,
-        highest_id=highest_id,
-    )
-    first_tokens = {extent.partition: start for extent, start in zip(ordered, starts, strict=True)}
-    return Plan(layout=layout, tokens=tokens, first_tokens=first_tokens)
+        for split, rows in totals.items()
+    }
+    whole_tokens = sum(extent.whole_tokens for extent in ordered)
+    return Plan(placed, layouts, whole_tokens, sum(extent.tokens for extent in ordered))
 
 
-def place_spans(documents: pa.Table, partition: int, plan: Plan, settings: RowSettings) -> pa.Table:
-    """Cuts a sorted partition into spans and gives each the `uid` of its row in training order.
+def place_spans(
+    pieces: pa.Table, placed: PlacedStream, partition: int, settings: RecipeSettings
+) -> pa.Table:
+    """Cuts a partition's pieces into spans, and gives each the `uid` of its row.
 
-    Spans of the stream's tail, past the last whole batch, are left out.
+    Spans of rows that are not written are left out.
     """
-    spans = packing.concatenate(
-        column(documents, "length"),
-        plan.first_tokens[partition],
-        settings.seq_length,
-        settings.row_length,
-    )
-    written = spans.row < plan.layout.rows
-    item, offset, length, uid, at = (values[written] for values in spans)
+    starts = placed.starts[partition] + column(pieces, "position")
+    spans = packing.cut_rows(starts, column(pieces, "length"), settings.stride, settings.row_length)
+    stream, rows = placed.stream, spans.row.copy()
     if settings.shuffles_rows:
-        uid = permute(uid, plan.layout.rows, settings.seed, 0)
-    return pa.table(
-        {
-            "uid": uid,
-            "column": at.astype(np.int32),
-            "length": length.astype(np.int32),
-            "block": column(documents, "block")[item],
-            "start": column(documents, "start")[item] + offset,
-        }
+        whole = rows < placed.rows
+        rows[whole] = permute(rows[whole], placed.rows, stream.seed, stream.epoch)
+    written = rows < placed.written
+    table = pieces.drop_columns("position").take(spans.item[written])
+    offset = column(table, "offset") + spans.offset[written]
+    return with_columns(
+        table,
+        split=np.full(len(table), SPLITS.index(stream.split), np.int8),
+        epoch=np.full(len(table), stream.epoch, np.int32),
+        uid=placed.first_uid + rows[written],
+        position=spans.column[written].astype(np.int32),
+        length=spans.length[written].astype(np.int32),
+        offset=offset,
+        start=column(table, "start") + offset,
     )

@@ -76,9 +76,8 @@ class ShardReader:
         url, job = self._shard.url, self._job
         kind = names.input_format(url, job.read)
         if kind == "parquet":
-            from preshuffle._reading import (
-                parquet,
-            )  # Arrow is slow to load, and only this needs it.
+            # Arrow is slow to load, and only this format needs it.
+            from preshuffle._reading import parquet
 
             return parquet.pieces(file, self._shard.size, self._stored, job)
         content = streams.decompress(self._stored.read(file), job.name, names.compression(url))

@@ -108,11 +108,11 @@ def _sort_out(path: str, files: list[File], read: ReadSettings) -> tuple[list[Fi
         else:
             rest.append(file.url)
     if not files:
-        raise error_at(path, None, "no such file, or none outside the output; check --input")
+        raise error_at(_storage.shown(path), None, "no such file, or none outside the output; check --input")
     if not data:
         found = listed(map(names.base_name, rest), 4)
         problem = f"no data files (found {found}); set --input-format, or name a file with --input"
-        raise error_at(path, None, problem)
+        raise error_at(_storage.shown(path), None, problem)
     return data, rest
 
 

@@ -2,31 +2,47 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
-import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from preshuffle._arrays import column, offsets, with_columns
-from preshuffle._errors import DataError
-from preshuffle._planning import order, selection, shuffling
-from preshuffle._planning.plan import Extent, Plan, make_plan, place_spans
-from preshuffle._planning.selection import Selection
+from preshuffle._format import provenance
+from preshuffle._format.manifest import OutputFile
+from preshuffle._planning import order, plan, schedule, selection, shuffling
+from preshuffle._planning.plan import Extent, Plan
+from preshuffle._planning.schedule import Schedule, Selection, Stream
 from preshuffle._work import blocks, progress
 from preshuffle._work.census import Census, PlacedBlock
 from preshuffle._work.exchange import Parcel, send
 from preshuffle._work.job import Job
+from preshuffle._work.staging import stage, staged
 
 # The exchanges that these steps send to.
 BY_HASH, SELECTED, BY_KEY, SORTED, BY_BLOCK = "hash", "selected", "key", "sorted", "block"
+# A key of BY_KEY and SORTED is the stream's number times this, plus the partition.
+_STREAM_KEYS = 2**32
+_TRAVELLING = ["hash_high", "hash_low", "copy", "length", "document", "block", "start"]
 
 
-class Schedule(msgspec.Struct, frozen=True, kw_only=True):
-    """The accounts of all that was selected, and how to lay it out."""
+@dataclass(frozen=True)
+class Fates:
+    """What became of one partition's records, and the file that lists them."""
 
-    selection: Selection
-    records: int
-    partitions: int
+    file: OutputFile
+    kept: int
+    held_out: int
+    tokens: int
+    dropped: Counter[str]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The tokens that one partition gives to the training rows, by the number of their source."""
+
+    tokens: dict[int, int]
 
 
 def route_index(job: Job, placed: PlacedBlock, records: int) -> Iterator[Parcel]:
@@ -44,57 +60,93 @@ def route_index(job: Job, placed: PlacedBlock, records: int) -> Iterator[Parcel]
 
 
 def select_documents(job: Job, partition: int, index: pa.Table) -> Iterator[Parcel | Selection]:
-    kept, accounts = selection.select(index.combine_chunks())
-    kept = kept.drop_columns(["file", "line", "dropped"])
-    yield from send(job, SELECTED, str(partition), kept, np.full(len(kept), partition))
-    yield accounts
-    progress.report("plan", done=len(index) + 2 * (len(index) - len(kept)))
+    special_tokens = len(job.tokenizer.prefix) + len(job.tokenizer.suffix)
+    index = selection.select(index.combine_chunks(), job.settings, special_tokens)
+    yield from send(job, SELECTED, str(partition), index, np.full(len(index), partition))
+    yield schedule.count_selection(index, job.settings)
+    progress.report("plan", done=len(index))
 
 
 def make_schedule(job: Job, selections: Iterable[Selection], census: Census) -> Schedule:
-    found = list(selections)
-    total = Selection(
-        kept=sum(each.kept for each in found),
-        tokens=sum(each.tokens for each in found),
-        dropped=dict(sorted(sum((Counter(each.dropped) for each in found), Counter()).items())),
-    )
-    if not total.kept:
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in total.dropped.items())
-        raise DataError(f"every document was dropped ({reasons}); check the input and the filters")
-    spans = total.kept + total.tokens // job.settings.seq_length
-    return Schedule(selection=total, records=census.records, partitions=job.partitions(spans))
+    made = schedule.make_schedule(selections, census.records, job.settings)
+    progress.report("plan", found=2 * sum(stream.documents for stream in made.streams))
+    return made
 
 
 def shuffle_documents(
-    job: Job, partition: int, documents: pa.Table, schedule: Schedule
-) -> Iterator[Parcel]:
-    """Sends each document to the partition of its shuffle key."""
-    keyed = shuffling.add_keys(documents.combine_chunks(), job.settings, schedule.records)
-    keys = order.ranges(column(keyed, "key"), schedule.partitions)
-    yield from send(job, BY_KEY, str(partition), keyed, keys)
-    progress.report("plan", done=len(documents))
+    job: Job, partition: int, index: pa.Table, agenda: Schedule
+) -> Iterator[Parcel | Fates]:
+    """Sends each pass of each document to the partition of its key, and lists every record."""
+    # In input order, the list compresses well and is the same bytes on every attempt.
+    index = index.take(np.argsort(column(index, "document"))).combine_chunks()
+    kept = selection.is_kept(index)
+    documents = index.select([*_TRAVELLING, "source", "held_out"]).filter(kept)
+    sources = selection.source_numbers(documents, list(agenda.rings)).astype(np.int16)
+    travelling = with_columns(documents.select(_TRAVELLING), source=sources)
+    unused = kept.copy()
+    for number, passes in enumerate(shuffling.passes_by_stream(documents, agenda, job.settings)):
+        stream = agenda.streams[number]
+        unused[kept] &= passes == 0
+        lots = shuffling.keyed_copies(travelling, passes, stream, agenda, job.settings)
+        for lot, copies in enumerate(lots):
+            ranges = shuffling.partitions(copies, stream, _partitions(job, stream), job.settings)
+            sender = f"{partition}-{number}-{lot}"
+            yield from send(job, BY_KEY, sender, copies, number * _STREAM_KEYS + ranges)
+    yield _list_records(job, partition, selection.drop(index, unused, "not_sampled"))
+    progress.report("plan", done=len(index))
 
 
-def sort_documents(job: Job, partition: int, documents: pa.Table) -> Iterator[Parcel | Extent]:
+def _partitions(job: Job, stream: Stream) -> int:
+    return job.partitions(stream.documents + stream.tokens // job.settings.stride)
+
+
+def _list_records(job: Job, partition: int, index: pa.Table) -> Fates:
+    kept, held_out = selection.is_kept(index), column(index, "held_out")
+    split = pc.if_else(kept, pc.if_else(held_out, "validation", "train"), None)
+    path = provenance.documents_path(partition)
+    with (
+        stage(job, path) as file,
+        provenance.table_writer(file, provenance.DOCUMENTS_SCHEMA) as add,
+    ):
+        add(with_columns(index, tokens=index["length"], split=split))
+    return Fates(
+        file=staged(path, file),
+        kept=int(kept.sum()),
+        held_out=int((kept & held_out).sum()),
+        tokens=int(column(index, "length")[kept].sum()),
+        dropped=schedule.count_dropped(index),
+    )
+
+
+def sort_documents(
+    job: Job, key: int, documents: pa.Table, agenda: Schedule
+) -> Iterator[Parcel | Extent]:
+    """Sorts and packs one partition of a stream, as if the stream began with it."""
+    number, partition = divmod(key, _STREAM_KEYS)
     ordered = shuffling.sort_by_key(documents.combine_chunks())
-    ordered = ordered.select(["length", "block", "start", "document"])
-    ordered = with_columns(ordered, rank=np.arange(len(ordered)))
-    yield from send(job, SORTED, str(partition), ordered, np.full(len(ordered), partition))
-    yield Extent(partition, int(column(ordered, "length").sum()))
+    suffix = len(job.tokenizer.suffix)
+    pieces, size = plan.lay_out(ordered, agenda.streams[number], job.settings, suffix)
+    yield from send(job, SORTED, str(key), pieces, np.full(len(pieces), key))
+    whole_tokens, tokens = (int(column(table, "length").sum()) for table in (ordered, pieces))
+    yield Extent(number, partition, size, whole_tokens, tokens)
+    progress.report("plan", done=2 * len(documents))
 
 
-def plan_rows(job: Job, extents: Iterable[Extent]) -> Plan:
-    plan = make_plan(extents, job.settings, job.tokenizer.highest_id)
-    progress.report("cut", found=plan.layout.rows * plan.layout.row_length)
-    progress.report("assemble", found=plan.layout.batches)
-    progress.report("write", found=plan.layout.batches)
-    return plan
+def plan_rows(job: Job, extents: Iterable[Extent], agenda: Schedule) -> Plan:
+    made = plan.make_plan(extents, agenda, job.settings, job.tokenizer.highest_id)
+    progress.report("assemble", found=sum(layout.batches for layout in made.layouts.values()))
+    progress.report("write", found=sum(layout.batches for layout in made.layouts.values()))
+    return made
 
 
-def pack_sequences(job: Job, partition: int, documents: pa.Table, plan: Plan) -> Iterator[Parcel]:
-    """Sends the spans of a sorted partition to the blocks that hold their tokens."""
-    # A runner may hand over the parcels of one partition in any order.
-    ordered = documents.take(np.argsort(column(documents, "rank"), kind="stable"))
-    spans = place_spans(ordered, partition, plan, job.settings)
-    yield from send(job, BY_BLOCK, str(partition), spans, column(spans, "block"))
-    progress.report("plan", done=len(documents))
+def pack_sequences(job: Job, key: int, pieces: pa.Table, made: Plan) -> Iterator[Parcel | Packed]:
+    """Sends the spans of one partition to the blocks that hold their tokens."""
+    number, partition = divmod(key, _STREAM_KEYS)
+    placed = made.streams[number]
+    spans = plan.place_spans(pieces.combine_chunks(), placed, partition, job.settings)
+    yield from send(job, BY_BLOCK, str(key), spans.drop_columns("source"), column(spans, "block"))
+    lengths = column(spans, "length")
+    if placed.stream.split == "train":
+        totals = np.bincount(column(spans, "source"), lengths).astype(np.int64)
+        yield Packed(dict(enumerate(totals.tolist())))
+    progress.report("cut", found=int(lengths.sum()))

@@ -20,7 +20,7 @@ from preshuffle._arrays import (
     with_columns,
 )
 from preshuffle._errors import DataError
-from preshuffle._format.hashing import add_hashes, rows_hash
+from preshuffle._format.hashing import ChecksumWriter, add_hashes, rows_hash
 from preshuffle._format.layout import Layout
 from preshuffle._format.parquet import RowGroup, encode_batch
 from preshuffle._planning.parts import Parts, plan_parts
@@ -29,6 +29,7 @@ from preshuffle._work import blocks, progress
 from preshuffle._work.census import Census
 from preshuffle._work.exchange import Parcel, send
 from preshuffle._work.job import Job
+from preshuffle._work.tables import to_bytes
 
 BY_PART = "part"
 # Tokens cut at a time. Epochs can ask a block for many times its size.
@@ -36,17 +37,19 @@ _CUT_TOKENS = 2**22
 
 
 class EncodedPart(msgspec.Struct, frozen=True, kw_only=True):
-    """Consecutive batches, as Parquet row groups in a scratch file."""
+    """Consecutive batches in a scratch file: their spans, then their Parquet row groups."""
 
     url: str
+    checksum: str
     chunk: int
+    spans_size: int
     groups: list[RowGroup]
     tokens: int
     content_hash: str
 
 
-def _parts(job: Job, plan: Plan) -> Parts:
-    return plan_parts(plan.layout, job.part_tokens, fewest=4 * job.workers)
+def parts_of(job: Job, plan: Plan) -> Parts:
+    return plan_parts(plan.layouts, job.part_tokens, fewest=4 * job.workers)
 
 
 def cut_spans(
@@ -54,11 +57,12 @@ def cut_spans(
 ) -> Iterator[Parcel]:
     """Sends the tokens of a block's spans to the parts that hold their rows."""
     tokens = blocks.read_tokens(job.store, census.blocks[block].block, job.token_type)
+    parts = parts_of(job, plan).holding(column(spans, "split"), column(spans, "uid"))
     # A full order, so that a retry cuts the same parcels.
-    spans = spans.take(np.lexsort([column(spans, "column"), column(spans, "uid")]))
-    parts = _parts(job, plan).holding(column(spans, "uid"))
+    order = np.lexsort([column(spans, "position"), column(spans, "uid"), parts])
+    spans, parts = spans.take(order), parts[order]
     starts, lengths = column(spans, "start"), column(spans, "length")
-    spans = spans.drop_columns(["block", "start", "length"])
+    spans = spans.drop_columns(["split", "block", "start", "length"])
     for lot in slices_by_weight(lengths, _CUT_TOKENS):
         cut = gather(tokens, starts[lot], lengths[lot])
         filled = with_columns(spans[lot], tokens=as_lists(cut, lengths[lot]))
@@ -68,34 +72,50 @@ def cut_spans(
 
 def assemble_part(job: Job, part: int, spans: pa.Table, plan: Plan) -> Iterator[EncodedPart]:
     """Puts a part's spans in their rows, and encodes the rows batch by batch."""
-    parts = _parts(job, plan)
+    parts = parts_of(job, plan)
+    layout, batches = parts.batches(part)
+    tokens, lengths = from_lists(spans["tokens"])
+    order = np.lexsort([column(spans, "position"), column(spans, "uid")])
+    spans = with_columns(spans.drop_columns("tokens"), start=offsets(lengths)[:-1], length=lengths)
+    spans = spans.take(order)
     url = _storage.join(job.scratch, "encoded", str(part))
-    groups, hashes, total = [], [], 0
+    groups, hashes = [], []
     with _storage.open_write(url) as file:
-        for batch, tokens, lengths in _batches(spans, plan.layout, parts.batches(part)):
-            data, group = encode_batch(plan.layout, batch, tokens, lengths)
-            file.write(data)
+        writer = ChecksumWriter(file)
+        writer.write(to_bytes(_as_provenance(spans, layout)))
+        spans_size = writer.size
+        for batch, rows, row_lengths in _batches(tokens, spans, layout, batches):
+            data, group = encode_batch(layout, batch, rows, row_lengths)
+            writer.write(data)
             groups.append(group)
-            hashes.append(rows_hash(batch * plan.layout.batch_size, tokens, lengths))
-            total += len(tokens)
+            hashes.append(rows_hash(batch * layout.batch_size, rows, row_lengths))
     progress.report("assemble", done=len(groups))
     yield EncodedPart(
         url=url,
-        chunk=part // parts.per_chunk,
+        checksum=writer.checksum,
+        chunk=parts.chunk_of(part),
+        spans_size=spans_size,
         groups=groups,
-        tokens=total,
+        tokens=len(tokens),
         content_hash=add_hashes(hashes),
     )
 
 
-def _batches(spans: pa.Table, layout: Layout, batches: range) -> Iterator[tuple[int, Tokens, Ints]]:
-    """Yields each batch's number, its tokens end to end, and the length of each row."""
-    tokens, lengths = from_lists(spans["tokens"])
-    uids, columns = column(spans, "uid"), column(spans, "column")
-    order = np.lexsort([columns, uids])
-    starts, lengths = offsets(lengths)[order], lengths[order]
-    row_starts = run_starts(uids[order])
-    row_lengths = _row_lengths(uids[order], columns[order], lengths, row_starts, layout, batches)
+def _as_provenance(spans: pa.Table, layout: Layout) -> pa.Table:
+    batches = column(spans, "uid") // layout.batch_size
+    split = pa.repeat(layout.split, len(spans))
+    return with_columns(spans.drop_columns("start"), split=split, batch_idx=batches)
+
+
+def _batches(
+    tokens: Tokens, spans: pa.Table, layout: Layout, batches: range
+) -> Iterator[tuple[int, Tokens, Ints]]:
+    """Takes sorted spans. Yields each batch's number, its tokens, and the length of each row."""
+    uids, starts, lengths = (column(spans, name) for name in ("uid", "start", "length"))
+    row_starts = run_starts(uids)
+    row_lengths = _row_lengths(
+        uids, column(spans, "position"), lengths, row_starts, layout, batches
+    )
     for rank, batch in enumerate(batches):
         first = rank * layout.batch_size
         last = min(first + layout.batch_size, len(row_lengths))

@@ -47,6 +47,8 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
     records_read: int
     split_off: int
     repaired: int
+    # Those of the fields asked for that some record has.
+    fields_found: list[str]
 
 
 def write_block(store: str, name: str, number: int, tokens: list[Tokens], index: pa.Table) -> Block:
@@ -61,15 +63,16 @@ def write_block(store: str, name: str, number: int, tokens: list[Tokens], index:
 
 
 def read_tokens(store: str, block: Block, token_type: np.dtype[Any]) -> Tokens:
-    return np.frombuffer(_read(store, f"{block.name}.tokens", block.tokens_checksum), token_type)
+    url = _storage.join(store, f"{block.name}.tokens")
+    return np.frombuffer(read_checked(url, block.tokens_checksum), token_type)
 
 
 def read_index(store: str, block: Block) -> pa.Table:
-    return from_bytes(_read(store, f"{block.name}.index", block.index_checksum))
+    url = _storage.join(store, f"{block.name}.index")
+    return from_bytes(read_checked(url, block.index_checksum))
 
 
-def _read(store: str, name: str, expected: str) -> bytes:
-    url = _storage.join(store, name)
+def read_checked(url: str, expected: str) -> bytes:
     try:
         data = _storage.read(url)
     except FileNotFoundError:

@@ -24,6 +24,7 @@ class Census(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def take_census(job: Job, tasks: Iterable[Tokenized]) -> Census:
+    tasks = list(tasks)
     found = [(task.first_shard, block) for task in tasks for block in task.receipt.blocks]
     found.sort(key=lambda each: (each[0], each[1].number, each[1].name))
     placed: list[PlacedBlock] = []
@@ -33,5 +34,13 @@ def take_census(job: Job, tasks: Iterable[Tokenized]) -> Census:
         records += block.records
     if not records:
         raise DataError("the input holds no documents; check --input")
-    progress.report("plan", found=4 * records)
+    fields = {path for task in tasks for path in task.receipt.fields_found}
+    settings = job.settings
+    for flag, path in [
+        ("--source-field", settings.source_field),
+        ("--id-field", settings.id_field),
+    ]:
+        if path and path not in fields:
+            raise DataError(f"no record has the field {path!r}; check {flag}")
+    progress.report("plan", found=3 * records)
     return Census(blocks=placed, records=records, tokens=sum(block.tokens for _, block in found))

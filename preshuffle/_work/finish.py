@@ -2,121 +2,100 @@
 
 import importlib.metadata
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 from preshuffle import _options, _storage
-from preshuffle._errors import DataError
-from preshuffle._format.hashing import add_hashes, checksum
-from preshuffle._format.layout import TOKENIZER_FOLDER
-from preshuffle._format.manifest import (
-    Accounts,
-    DocumentAccounts,
-    InputFile,
-    Manifest,
-    OutputFile,
-    SplitSummary,
-    TokenAccounts,
-)
+from preshuffle._format.hashing import add_hashes
+from preshuffle._format.layout import TOKENIZER_FOLDER, Split
+from preshuffle._format.manifest import InputFile, Manifest, SplitSummary
 from preshuffle._planning.plan import Plan
-from preshuffle._work import publish
-from preshuffle._work.arrange import Schedule
+from preshuffle._planning.schedule import Schedule
+from preshuffle._work import accounts, publish
+from preshuffle._work.arrange import Fates, Packed
 from preshuffle._work.job import Job
-from preshuffle._work.launch import read_order
+from preshuffle._work.launch import Order, read_order
 from preshuffle._work.settings import DATA_GROUPS
+from preshuffle._work.staging import stage_bytes
 from preshuffle._work.tokenize import Tokenized
 from preshuffle._work.write import WrittenChunk
 
+T = TypeVar("T")
 _LIBRARIES = (
     "preshuffle apache-beam gigatoken numpy pyarrow tokenizers tokie transformers zstandard"
 )
 
 
-def finish(
-    job: Job,
-    chunks: Iterable[WrittenChunk],
-    tasks: Iterable[Tokenized],
-    schedule: Schedule,
-    plan: Plan,
-) -> str:
+def finish(job: Job, reports: Iterable[Any], schedule: Schedule, plan: Plan) -> str:
+    """Takes the reports of all earlier steps, mixed together, and returns the dataset's URL."""
     if not publish.resume(job.output, job.run_id):
-        publish.publish(job, _draw_up(job, list(chunks), list(tasks), schedule, plan))
+        publish.publish(job, _draw_up(job, list(reports), schedule, plan))
     publish.clear_scratch(job.output, job.runs)
     return job.output
 
 
-def _draw_up(
-    job: Job, chunks: list[WrittenChunk], tasks: list[Tokenized], schedule: Schedule, plan: Plan
-) -> Manifest:
-    train = SplitSummary(
-        layout=plan.layout,
-        batches=plan.layout.batches,
+def _only(kind: type[T], reports: Sequence[Any]) -> list[T]:
+    return [report for report in reports if isinstance(report, kind)]
+
+
+def _draw_up(job: Job, reports: Sequence[Any], schedule: Schedule, plan: Plan) -> Manifest:
+    tasks, fates = _only(Tokenized, reports), _only(Fates, reports)
+    packed, chunks = _only(Packed, reports), _only(WrittenChunk, reports)
+    splits = {split: _summarize_split(split, chunks, plan) for split in plan.layouts}
+    receipts, written = [task.receipt for task in tasks], sum(chunk.tokens for chunk in chunks)
+    tokenizer = f"{TOKENIZER_FOLDER}/{job.tokenizer.file}"
+    files = [
+        *(file for chunk in chunks for file in chunk.files),
+        *(each.file for each in fates),
+        stage_bytes(job, tokenizer, _storage.read(job.tokenizer_url)),
+    ]
+    order = read_order(job)
+    return Manifest(
+        build_id=job.run_id,
+        content_hash=splits["train"].content_hash,
+        splits=splits,
+        accounts=accounts.balance(job.settings, receipts, fates, packed, plan, written),
+        sources=accounts.summarize_sources(job.settings, schedule, packed),
+        settings=_options.values(job.settings, *DATA_GROUPS),
+        tokenizer=job.tokenizer,
+        filters_checksum=job.filters_checksum,
+        libraries=_library_versions(),
+        files=sorted(files, key=lambda file: file.path),
+        inputs=_inputs(order, tasks),
+        passed_over=order.passed_over,
+    )
+
+
+def _summarize_split(split: Split, chunks: Sequence[WrittenChunk], plan: Plan) -> SplitSummary:
+    layout = plan.layouts[split]
+    chunks = [chunk for chunk in chunks if chunk.split == split]
+    streams = [each for each in plan.streams if each.stream.split == split and each.written]
+    return SplitSummary(
+        layout=layout,
+        batches=layout.batches,
         tokens=sum(chunk.tokens for chunk in chunks),
         content_hash=add_hashes(chunk.content_hash for chunk in chunks),
-        epoch_first_batches=[0],
+        epoch_first_batches=[each.first_uid // layout.batch_size for each in streams],
     )
-    accounts = Accounts(
-        documents=DocumentAccounts(
-            records_read=sum(task.receipt.records_read for task in tasks),
-            split_off=sum(task.receipt.split_off for task in tasks),
-            kept=schedule.selection.kept,
-            dropped=schedule.selection.dropped,
-            repaired=sum(task.receipt.repaired for task in tasks),
-        ),
-        tokens=_token_accounts(job, schedule, plan, train.tokens),
-    )
-    if problems := accounts.imbalances():
-        raise DataError(f"{problems[0]}; nothing was published")
-    listing = read_order(job)
+
+
+def _inputs(order: Order, tasks: Sequence[Tokenized]) -> list[InputFile]:
     checksums = {
         task.first_shard + position: digest
         for task in tasks
         for position, digest in enumerate(task.receipt.shard_checksums)
     }
-    return Manifest(
-        build_id=job.run_id,
-        content_hash=train.content_hash,
-        splits={"train": train},
-        accounts=accounts,
-        settings=_options.values(job.settings, *DATA_GROUPS),
-        tokenizer=job.tokenizer,
-        filters_checksum=job.filters_checksum,
-        libraries=_library_versions(),
-        files=sorted(
-            [*(chunk.file for chunk in chunks), _stage_tokenizer(job)], key=lambda f: f.path
-        ),
-        inputs=[
-            InputFile(
-                name=s.name,
-                url=s.url,
-                size=s.size,
-                version=s.version,
-                source=s.source,
-                checksum=checksums[n],
-            )
-            for n, s in enumerate(listing.shards)
-        ],
-        passed_over=listing.passed_over,
-    )
-
-
-def _token_accounts(job: Job, schedule: Schedule, plan: Plan, written: int) -> TokenAccounts:
-    stride, rows = job.settings.seq_length, plan.layout.rows
-    overlap = plan.layout.row_length - stride
-    return TokenAccounts(
-        tokens_in=schedule.selection.tokens,
-        repeated=0,
-        overlap=(rows - 1) * overlap,
-        written=written,
-        left_over=plan.tokens - rows * stride - overlap,
-        cut_off=0,
-    )
-
-
-def _stage_tokenizer(job: Job) -> OutputFile:
-    data = _storage.read(job.tokenizer_url)
-    path = f"{TOKENIZER_FOLDER}/{job.tokenizer.file}"
-    _storage.write(_storage.join(job.staging, path), data)
-    return OutputFile(path=path, size=len(data), checksum=checksum(data))
+    return [
+        InputFile(
+            name=shard.name,
+            url=_storage.shown(shard.url),
+            size=shard.size,
+            version=shard.version,
+            source=shard.source,
+            checksum=checksums[number],
+        )
+        for number, shard in enumerate(order.shards)
+    ]
 
 
 def _library_versions() -> dict[str, str]:

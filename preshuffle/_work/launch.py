@@ -9,7 +9,7 @@ import msgspec
 
 from preshuffle import _options, _storage
 from preshuffle._errors import UsageError
-from preshuffle._filtering.filters import prepare_filters
+from preshuffle._filtering.filters import check_fields, prepare_filters
 from preshuffle._format.hashing import checksum
 from preshuffle._format.layout import SCRATCH_FOLDER
 from preshuffle._format.manifest import Manifest, find_manifest
@@ -83,8 +83,15 @@ def take_survey(settings: Settings) -> Survey:
     """Without `settings.input`, the documents are to come from the caller's own graph."""
     ours = [_storage.absolute(settings.output), _work_folder(settings)] if settings.output else []
     listing = find_shards(settings, settings, exclude=ours) if settings.input else Listing([], [])
-    tokenizer, tokenizer_file = resolve_tokenizer(settings, settings.tokenizer_engine)
-    return Survey(settings, listing, tokenizer, tokenizer_file, prepare_filters(settings))
+    truncates = settings.packing == "truncate"
+    tokenizer, tokenizer_file = resolve_tokenizer(
+        settings, settings.tokenizer_engine, own_special_tokens=truncates
+    )
+    if truncates and settings.row_length <= len(tokenizer.prefix + tokenizer.suffix):
+        raise UsageError(f"--seq-length {settings.seq_length} holds only special tokens; raise it")
+    filters = prepare_filters(settings)
+    check_fields(settings, settings, listing.shards)
+    return Survey(settings, listing, tokenizer, tokenizer_file, filters)
 
 
 def launch(settings: Settings, *, local: bool, cores: int) -> Job | Manifest:
@@ -107,6 +114,8 @@ def launch(settings: Settings, *, local: bool, cores: int) -> Job | Manifest:
         if _storage.is_local(output):
             publish.clear_scratch(output, runs)
         return old
+    for folder in {output, work if settings.work_dir else output}:
+        _storage.check_writable(folder)
     if _storage.is_local(output):
         # With the lock held, these can only be left from an interrupted run.
         _storage.remove_tree(runs)

@@ -93,5 +93,8 @@ def difference(
 def _same_input(was: InputFile, shard: Shard) -> bool:
     if (was.name, was.size, was.source) != (shard.name, shard.size, shard.source):
         return False
-    untouched = (was.url, was.version) == (shard.url, shard.version)
-    return untouched or file_checksum(shard.url) == was.checksum
+    untouched = shard.version and (was.url, was.version) == (
+        _storage.shown(shard.url),
+        shard.version,
+    )
+    return bool(untouched) or file_checksum(shard.url) == was.checksum

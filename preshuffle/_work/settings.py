@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from preshuffle._filtering.settings import FilterSettings
 from preshuffle._options import Group, option
-from preshuffle._planning.settings import RowSettings
+from preshuffle._planning.settings import RecipeSettings
 from preshuffle._reading.settings import InputSettings, ReadSettings
 from preshuffle._tokenizing.settings import EngineSettings, TokenizerSettings
 
@@ -73,7 +73,7 @@ class RunSettings(Group):
 class Settings(
     InputSettings,
     OutputSettings,
-    RowSettings,
+    RecipeSettings,
     TokenizerSettings,
     ReadSettings,
     LabelSettings,
@@ -89,4 +89,4 @@ class Settings(
 
 # What a block holds depends on these and the tokenizer; the dataset, on DATA_GROUPS.
 BLOCK_GROUPS: tuple[type[Group], ...] = (ReadSettings, LabelSettings, FilterSettings)
-DATA_GROUPS: tuple[type[Group], ...] = (RowSettings, TokenizerSettings, *BLOCK_GROUPS)
+DATA_GROUPS: tuple[type[Group], ...] = (RecipeSettings, TokenizerSettings, *BLOCK_GROUPS)

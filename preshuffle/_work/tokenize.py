@@ -84,12 +84,16 @@ class BlockWriter:
         self._tokens: list[Tokens] = []
         self._index: list[pa.Table] = []
         self._lot = Lot(job)
+        self._fields_found: set[str] = set()
         self._records_read = self._split_off = self._repaired = 0
 
     def add(self, records: Records, file: str, source: str) -> None:
         self._records_read += len(records.texts) - records.added + len(records.rejects)
         self._split_off += records.added
         self._repaired += records.repaired
+        self._fields_found.update(
+            path for path, values in records.fields.items() if any(v is not None for v in values)
+        )
         self._lot.add(records, file, source)
         if self._lot.size >= _LOT_BYTES:
             self._encode_lot()
@@ -111,6 +115,7 @@ class BlockWriter:
             records_read=self._records_read,
             split_off=self._split_off,
             repaired=self._repaired,
+            fields_found=sorted(self._fields_found),
         )
 
     def _encode_lot(self) -> None:

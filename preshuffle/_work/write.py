@@ -1,22 +1,27 @@
-"""The write step: joins a chunk's encoded parts into its Parquet file."""
+"""The write step: joins a chunk's encoded parts into its Parquet file, and their spans too."""
 
 from collections.abc import Iterable, Iterator
 
 import msgspec
 
 from preshuffle import _storage
-from preshuffle._format.hashing import ChecksumWriter, add_hashes, checksum
+from preshuffle._format import provenance
+from preshuffle._format.hashing import add_hashes, checksum
+from preshuffle._format.layout import Layout, Split
 from preshuffle._format.manifest import OutputFile
 from preshuffle._format.parquet import MAGIC, encode_footer
 from preshuffle._planning.plan import Plan
 from preshuffle._work import progress
-from preshuffle._work.assemble import EncodedPart
-from preshuffle._work.blocks import damaged_scratch
+from preshuffle._work.assemble import EncodedPart, parts_of
+from preshuffle._work.blocks import read_checked
 from preshuffle._work.job import Job
+from preshuffle._work.staging import stage, staged
+from preshuffle._work.tables import from_bytes
 
 
 class WrittenChunk(msgspec.Struct, frozen=True, kw_only=True):
-    file: OutputFile
+    split: Split
+    files: list[OutputFile]
     tokens: int
     content_hash: str
 
@@ -25,43 +30,36 @@ def write_chunk(
     job: Job, keyed: tuple[int, Iterable[EncodedPart]], plan: Plan
 ) -> Iterator[WrittenChunk]:
     """Streams the parts into the staging folder, then deletes them."""
-    number, parts = keyed[0], sorted(keyed[1], key=lambda part: part.groups[0].batch)
+    key, parts = keyed[0], sorted(keyed[1], key=lambda part: part.groups[0].batch)
     # Stands in for the parts when this step is tried again.
-    receipt = _storage.join(job.scratch, "written", str(number))
+    receipt = _storage.join(job.scratch, "written", str(key))
     if not _storage.exists(receipt):
-        _storage.write(receipt, msgspec.json.encode(_join(job, number, parts, plan)))
+        written = _join(job, *parts_of(job, plan).locate(key), parts)
+        _storage.write(receipt, msgspec.json.encode(written))
     for part in parts:
         _storage.remove(part.url)
     yield msgspec.json.decode(_storage.read(receipt), type=WrittenChunk)
 
 
-def _join(job: Job, number: int, parts: list[EncodedPart], plan: Plan) -> WrittenChunk:
-    path = plan.layout.chunk(number).path
-    with _storage.open_write(_storage.join(job.staging, path)) as file:
-        writer = ChecksumWriter(file)
-        writer.write(MAGIC)
+def _join(job: Job, layout: Layout, number: int, parts: list[EncodedPart]) -> WrittenChunk:
+    chunk = layout.chunk(number)
+    spans_path = provenance.spans_path(chunk)
+    footer = encode_footer(layout, [group for part in parts for group in part.groups])
+    with (
+        stage(job, chunk.path) as rows,
+        stage(job, spans_path) as spans,
+        provenance.table_writer(spans, provenance.SPANS_SCHEMA) as add_spans,
+    ):
+        rows.write(MAGIC)
         for part in parts:
-            writer.write(_read_part(part))
+            data = memoryview(read_checked(part.url, part.checksum))
+            add_spans(from_bytes(data[: part.spans_size]))
+            rows.write(data[part.spans_size :])
             progress.report("write", done=len(part.groups))
-        footer = encode_footer(plan.layout, [group for part in parts for group in part.groups])
-        writer.write(footer)
+        rows.write(footer)
     return WrittenChunk(
-        file=OutputFile(
-            path=path, size=writer.size, checksum=writer.checksum, footer_checksum=checksum(footer)
-        ),
+        split=layout.split,
+        files=[staged(chunk.path, rows, checksum(footer)), staged(spans_path, spans)],
         tokens=sum(part.tokens for part in parts),
         content_hash=add_hashes(part.content_hash for part in parts),
     )
-
-
-def _read_part(part: EncodedPart) -> bytes:
-    data = _storage.read(part.url)
-    rest = memoryview(data)
-    for group in part.groups:
-        size = sum(column.size for column in group.columns)
-        if checksum(rest[:size]) != group.checksum:
-            raise damaged_scratch(part.url)
-        rest = rest[size:]
-    if rest:
-        raise damaged_scratch(part.url)
-    return data

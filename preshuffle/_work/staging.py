@@ -1,0 +1,27 @@
+"""Writes a dataset's files where they wait to be published."""
+
+import contextlib
+from collections.abc import Iterator
+
+from preshuffle import _storage
+from preshuffle._format.hashing import ChecksumWriter
+from preshuffle._format.manifest import OutputFile
+from preshuffle._work.job import Job
+
+
+@contextlib.contextmanager
+def stage(job: Job, path: str) -> Iterator[ChecksumWriter]:
+    with _storage.open_write(_storage.join(job.staging, path)) as file:
+        yield ChecksumWriter(file)
+
+
+def staged(path: str, writer: ChecksumWriter, footer_checksum: str | None = None) -> OutputFile:
+    return OutputFile(
+        path=path, size=writer.size, checksum=writer.checksum, footer_checksum=footer_checksum
+    )
+
+
+def stage_bytes(job: Job, path: str, data: bytes) -> OutputFile:
+    with stage(job, path) as writer:
+        writer.write(data)
+    return staged(path, writer)
