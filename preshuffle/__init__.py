@@ -11,12 +11,13 @@ from preshuffle._errors import DataError, PreshuffleError, UsageError
 if TYPE_CHECKING:
     from preshuffle._format.manifest import Manifest
     from preshuffle._format.verify import verify
+    from preshuffle._loading.dataset import Dataset
 
 __version__ = "0.1.0"
-__all__ = ["DataError", "Manifest", "PreshuffleError", "UsageError", "verify"]
+__all__ = ["DataError", "Dataset", "Manifest", "PreshuffleError", "UsageError", "verify"]
 
 # Loaded on first use, so that `preshuffle --help` need not wait for Arrow.
-_HOMES = {"Manifest": "_format.manifest", "verify": "_format.verify"}
+_HOMES = {"Dataset": "_loading.dataset", "Manifest": "_format.manifest", "verify": "_format.verify"}
 
 
 def __getattr__(name: str) -> Any:
