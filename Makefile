@@ -29,7 +29,7 @@ docs: $(READY)
 	$(BIN)/python -m tests.generated
 
 pins: $(READY)
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate setup.py -o requirements.txt
+	$(BIN)/uv pip compile --quiet --python-version 3.11 --no-header --no-annotate setup.py -o requirements.txt
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(SUITES)

@@ -4,22 +4,17 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import loky
-
+from pipeline._execute import execute, usable_cores
 from pipeline._runners import Places, choose_runner
 from preshuffle import _storage
-from preshuffle._errors import UsageError, plain_errors
+from preshuffle._errors import plain_errors
 from preshuffle._format.manifest import Manifest, read_manifest
 from preshuffle._work import publish
 from preshuffle._work.job import Job
-from preshuffle._work.launch import launch, read_order
+from preshuffle._work.launch import launch, read_order, require_input
 from preshuffle._work.rerun import lock_output
 from preshuffle._work.settings import Settings
 from preshuffle._work.tokenize import tokenize_task
-from preshuffle._work.workers import start_pool
-
-# How many workers a cluster is planned for, unless --workers says.
-_CLUSTER_CORES = 256
 
 
 class Outcome(NamedTuple):
@@ -28,8 +23,7 @@ class Outcome(NamedTuple):
 
 
 def run_build(settings: Settings, beam_args: Sequence[str]) -> Outcome:
-    if not settings.input:
-        raise UsageError("--input is required: name a file, a folder, a glob or a URL")
+    require_input(settings)
     runner = choose_runner(beam_args, _places(settings))
     with plain_errors(), contextlib.ExitStack() as stack:
         stack.enter_context(lock_output(settings.output))
@@ -38,11 +32,13 @@ def run_build(settings: Settings, beam_args: Sequence[str]) -> Outcome:
             return Outcome(job, already_built=True)
         if runner.local:
             stack.callback(publish.abandon, job)
-            if settings.workers != 1:
-                stack.enter_context(start_pool(job)).begin(
-                    tokenize_task, job, read_order(job).tasks
-                )
-        finished = runner.run(lambda root: _graph(root, job))
+        finished = execute(
+            runner,
+            job,
+            lambda root: _graph(root, job),
+            in_process=settings.workers == 1,
+            head_start=(tokenize_task, read_order(job).tasks),
+        )
         return Outcome(read_manifest(job.output) if finished else None)
 
 
@@ -58,7 +54,7 @@ def _places(settings: Settings) -> Places:
 
 
 def _launch(settings: Settings, local: bool) -> Job | Manifest:
-    return launch(settings, local=local, cores=loky.cpu_count() if local else _CLUSTER_CORES)
+    return launch(settings, local=local, cores=usable_cores(local))
 
 
 def _graph(root: Any, job: Job) -> None:

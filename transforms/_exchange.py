@@ -6,14 +6,14 @@ import apache_beam as beam
 from apache_beam.pvalue import PCollection
 
 from preshuffle._work.exchange import Delivery
-from preshuffle._work.job import Job
-from transforms._steps import INLINE_GROUP, JobTransform
+from preshuffle._work.run import Run
+from transforms._steps import INLINE_GROUP, RunTransform
 
 
-class Exchange(JobTransform):
+class Exchange(RunTransform):
     """Takes the parcels that steps sent to the exchange `name`, and emits a delivery per key."""
 
-    def __init__(self, job: Job, name: str) -> None:
+    def __init__(self, job: Run, name: str) -> None:
         super().__init__(job)
         self.label = f"Exchange({name})"
         self._name = name

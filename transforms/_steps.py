@@ -13,12 +13,21 @@ from preshuffle._errors import plain_errors
 from preshuffle._work import progress
 from preshuffle._work.exchange import Delivery, Parcel
 from preshuffle._work.job import Job
+from preshuffle._work.run import Run
 from preshuffle._work.workers import Step, find_pool, run_step
 
 # A dict of PCollections by name. Beam reads annotations, and warns about any it cannot check.
 Inputs = Any
 # What an Exchange emits on a cluster: a key and the bytes of its parcels.
 INLINE_GROUP = beam.typehints.KV[int, beam.typehints.Iterable[bytes]]
+
+
+class RunTransform(beam.PTransform):
+    """A transform that serves the graph of any command."""
+
+    def __init__(self, job: Run) -> None:
+        super().__init__()
+        self._job = job
 
 
 class JobTransform(beam.PTransform):
@@ -31,13 +40,13 @@ class JobTransform(beam.PTransform):
         self._job = job
 
 
-class RunStep(JobTransform):
+class RunStep(RunTransform):
     """Calls `step(job, element, *sides)`, where each side holds one element.
 
     Emits the step's `parcels`, for an Exchange, apart from its other `results`.
     """
 
-    def __init__(self, job: Job, step: Step, *sides: PCollection) -> None:
+    def __init__(self, job: Run, step: Step, *sides: PCollection) -> None:
         super().__init__(job)
         self.label = _label(step)
         self._step = step
@@ -50,10 +59,10 @@ class RunStep(JobTransform):
         return {"parcels": outputs.parcels, "results": outputs.results}
 
 
-class Summarize(JobTransform):
+class Summarize(RunTransform):
     """Emits one element, `function(job, all results, *sides)`, once every result is there."""
 
-    def __init__(self, job: Job, function: Callable[..., Any], *sides: PCollection) -> None:
+    def __init__(self, job: Run, function: Callable[..., Any], *sides: PCollection) -> None:
         super().__init__(job)
         self.label = _label(function)
         self._function = function
@@ -82,7 +91,7 @@ def _label(function: Callable[..., Any]) -> str:
 class _RunStepFn(beam.DoFn):
     """Hands elements to the local pool if there is one, and otherwise runs the step in place."""
 
-    def __init__(self, job: Job, step: Step, takes_groups: bool) -> None:
+    def __init__(self, job: Run, step: Step, takes_groups: bool) -> None:
         self._job = job
         self._step = step
         self._takes_groups = takes_groups

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from preshuffle._arrays import Ints, expand, offsets, run_starts
+from preshuffle._planning.settings import RowSettings
 
 
 class Pieces(NamedTuple):
@@ -30,6 +31,15 @@ class Spans(NamedTuple):
     length: Ints
     row: Ints
     column: Ints
+
+
+def pack(lengths: Ints, windows: Ints, settings: RowSettings, suffix: int) -> Pieces:
+    """Lays out documents that end in `suffix` special tokens, by the method in `settings`."""
+    if settings.packing == "truncate":
+        return truncate(lengths, settings.row_length, suffix)
+    if settings.packing == "best-fit":
+        return best_fit(lengths, windows, settings.row_length)
+    return concatenate(lengths)
 
 
 def concatenate(lengths: Ints) -> Pieces:

@@ -50,16 +50,11 @@ def lay_out(
     documents: pa.Table, stream: Stream, settings: RecipeSettings, suffix: int
 ) -> tuple[pa.Table, int]:
     """Packs a sorted partition. Returns its pieces, and how much of the stream it takes up."""
-    lengths, row_length = column(documents, "length"), settings.row_length
-    if settings.packing == "concat":
-        pieces = packing.concatenate(lengths)
-    elif settings.packing == "truncate":
-        pieces = packing.truncate(lengths, row_length, suffix)
-    else:
-        pieces = packing.best_fit(lengths, shuffling.windows(documents, stream)[0], row_length)
+    windows, _ = shuffling.windows(documents, stream)
+    pieces = packing.pack(column(documents, "length"), windows, settings, suffix)
     size = int(pieces.position[-1] + pieces.length[-1])
     if settings.packing != "concat":
-        size += -size % row_length
+        size += -size % settings.row_length
     table = documents.select(["document", "source", "block", "start"]).take(pieces.item)
     return with_columns(
         table, offset=pieces.offset, length=pieces.length, position=pieces.position

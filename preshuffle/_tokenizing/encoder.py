@@ -109,4 +109,8 @@ def _load(spec: TokenizerSpec, url: str) -> Encoder:
         raise DataError(
             f"{url} is not the file of tokenizer {spec.name}; restore it or build again"
         )
-    return Encoder(spec, data)
+    return _shared(spec, data)
+
+
+# Builds with one tokenizer share it, wherever each keeps its copy of the file.
+_shared = functools.lru_cache(maxsize=4)(Encoder)

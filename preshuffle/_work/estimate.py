@@ -2,22 +2,31 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 import zstandard
 
 from preshuffle import _storage
-from preshuffle._arrays import Tokens
+from preshuffle._arrays import Tokens, column, with_columns
 from preshuffle._errors import DataError
+from preshuffle._planning.mixing import usable_tokens
+from preshuffle._planning.schedule import fewest_rows
+from preshuffle._planning.selection import is_kept, select
+from preshuffle._reading.records import Records
 from preshuffle._reading.shards import Shard
 from preshuffle._terminal import amount
 from preshuffle._work.job import Job
 from preshuffle._work.lots import Lot, open_shard
 
-_PROBES = 16
-_PROBE_BYTES = 2**20
+_PROBES = 8
+# Stored bytes that all probes read together (unless they inflate more than eightfold), and the
+# share of that which is tokenized.
+_SCANNED_BYTES = 64 * 2**20
+_TOKENIZED_BYTES = 4 * 2**20
 # No ordinary text gives more bytes of tokens than this for a stored byte.
 _MOST_TOKEN_BYTES_PER_BYTE = 50
 # A sample can be off. "Cannot fit" means: not even if the corpus is this much smaller.
@@ -25,88 +34,99 @@ _DOUBT = 0.75
 
 
 @dataclass(frozen=True)
-class Estimate:
-    sampled_bytes: int
-    documents: int
-    tokens: int
-    # Stored bytes for each token, in a block and in a chunk.
-    token_bytes: int
-    chunk_bytes: float
-    sample: Tokens
+class Sample:
+    """Tokenized records. Each row of `index` has a `scale`: how many records it stands for."""
+
+    stored_bytes: int
+    index: pa.Table
+    tokens: Tokens
 
     @property
-    def scratch(self) -> int:
-        """The blocks, and the same tokens on their way to their rows."""
-        return 2 * self.tokens * self.token_bytes
+    def store_bytes(self) -> int:
+        """The size of the blocks of the whole input."""
+        tokens = column(self.index, "length") @ column(self.index, "scale")
+        return int(tokens * self.tokens.itemsize)
+
+    @property
+    def compression(self) -> float:
+        """A chunk's size over that of its raw tokens."""
+        return len(zstandard.compress(self.tokens.tobytes(), 1)) / max(self.tokens.nbytes, 1)
 
 
-def estimate(job: Job, shards: Sequence[Shard]) -> Estimate:
-    """Tokenizes the input that follows evenly spaced points, and scales up by stored bytes.
+def take_sample(job: Job, shards: Sequence[Shard]) -> Sample:
+    """Cuts the shards into stretches of about equal size, and samples the start of each.
 
-    A point inside a shard stands for the start of that shard, which is all that can be read fast.
+    A compressed shard cannot be entered in the middle, so a large, sorted one misleads this.
     """
-    sizes = np.array([shard.size or 1 for shard in shards])
-    points = np.arange(_PROBES) * sizes.sum() // _PROBES
-    firsts = np.searchsorted(np.cumsum(sizes), points, side="right")
-    documents = tokens = 0.0
-    sampled, samples = 0, []
-    chosen, weights = np.unique(firsts, return_counts=True)
-    # Between chosen shards lies a stretch of input. One probe stands for each stretch.
-    for first, end, weight in zip(chosen, [*chosen[1:], len(shards)], weights, strict=True):
-        stored, kept, sample = _probe(job, shards[first:end], _PROBE_BYTES * min(weight, 4))
-        scale = max(1.0, sum(shard.size for shard in shards[first:end]) / max(stored, 1))
-        documents, tokens = documents + kept * scale, tokens + len(sample) * scale
-        sampled += stored
-        samples.append(sample)
-    whole = np.concatenate(samples)
-    packed = len(zstandard.compress(whole.tobytes(), 1))
-    return Estimate(
-        sampled, round(documents), round(tokens), whole.itemsize, packed / max(len(whole), 1), whole
-    )
+    ends = np.cumsum([shard.size or 1 for shard in shards])
+    evenly = np.searchsorted(ends, np.arange(_PROBES) * ends[-1] // _PROBES, side="right")
+    new_source = [n for n in range(1, len(shards)) if shards[n].source != shards[n - 1].source]
+    firsts = sorted({*evenly.tolist(), *new_source[: 32 * _PROBES]})
+    stride = max(1, int(min(ends[-1], _SCANNED_BYTES)) // _TOKENIZED_BYTES)
+    read, indexes, tokens = 0, [], []
+    for first, end in zip(firsts, [*firsts[1:], len(shards)], strict=True):
+        lot, stored, seen, taken = Lot(job), 0, 0, 0
+        for shard, records, stored in _scan(job, shards[first:end]):
+            some = _every(stride, records)
+            lot.add(some, shard.name, shard.source)
+            seen, taken = seen + sum(map(len, records.texts)), taken + sum(map(len, some.texts))
+            if max(stored, seen // 8) >= _SCANNED_BYTES // len(firsts):
+                break
+        ids, index = lot.encode()
+        unread = max(1.0, sum(shard.size for shard in shards[first:end]) / max(stored, 1))
+        indexes.append(
+            with_columns(index, scale=np.full(len(index), unread * seen / max(taken, 1)))
+        )
+        tokens.append(ids)
+        read += stored
+    return Sample(read, pa.concat_tables(indexes), np.concatenate(tokens))
 
 
-def _probe(job: Job, shards: Sequence[Shard], enough: int) -> tuple[int, int, Tokens]:
-    """Returns the stored bytes read, and the count and tokens of the documents kept."""
-    lot, stored = Lot(job), 0
+def _scan(job: Job, shards: Sequence[Shard]) -> Iterator[tuple[Shard, Records, int]]:
+    """Yields records, with the stored bytes read so far."""
+    stored = 0
     for shard in shards:
         reader = open_shard(job, shard)
         for piece in reader:
-            lot.add(piece.parse(), shard.name, shard.source)
-            if stored + reader.bytes_read >= enough or lot.size >= 8 * enough:
-                break
+            yield shard, piece.parse(), stored + reader.bytes_read
         stored += reader.bytes_read
-        if stored >= enough or lot.size >= 8 * enough:
-            break
-    tokens, index = lot.encode()
-    return stored, index["dropped"].null_count, tokens
+
+
+def _every(stride: int, records: Records) -> Records:
+    return Records(
+        texts=records.texts[::stride],
+        lines=records.lines[::stride],
+        fields={path: values[::stride] for path, values in records.fields.items()},
+        whole=records.whole and records.whole[::stride],
+        rejects=records.rejects[::stride],
+    )
 
 
 def refuse_full_disk(job: Job, shards: Sequence[Shard]) -> None:
     """Raises DataError if the scratch files or the dataset clearly cannot fit on a local disk."""
-    places = {"scratch": job.scratch, "store": job.store, "output": job.output}
-    disks = {name: _existing(url) for name, url in places.items() if _storage.is_local(url)}
-    free = {folder: shutil.disk_usage(folder).free for folder in disks.values()}
+    places = {
+        url: _existing(url)
+        for url in (job.scratch, job.store, job.output)
+        if _storage.is_local(url)
+    }
+    devices = {url: os.stat(folder).st_dev for url, folder in places.items()}
+    free = {url: shutil.disk_usage(folder).free for url, folder in places.items()}
     most = 2 * _MOST_TOKEN_BYTES_PER_BYTE * sum(shard.size for shard in shards)
-    if all(most < space for space in free.values()):
+    if all(most <= space for space in free.values()):
         return
-    found = estimate(job, shards)
-    stored = sum(_storage.sizes(job.store).values())
-    blocks = max(0, found.scratch // 2 - stored)
+    sample = take_sample(job, shards)
+    rows = forecast(sample, job).row_bytes
+    blocks = max(0, sample.store_bytes - sum(_storage.sizes(job.store).values()))
     # The tokens in transit are gone by the time that the chunks are written.
-    for needs in [
-        {"store": blocks, "scratch": found.scratch // 2},
-        {"store": blocks, "output": int(found.tokens * found.chunk_bytes)},
-    ]:
-        for folder in free:
-            device = os.stat(folder).st_dev
-            need = sum(
-                n for at, n in needs.items() if at in disks and os.stat(disks[at]).st_dev == device
-            )
-            if _DOUBT * need > free[folder]:
+    for later, size in [(job.scratch, rows), (job.output, int(rows * sample.compression))]:
+        needs = Counter[int | None]({devices.get(job.store): blocks})
+        needs[devices.get(later)] += size
+        for url, device in devices.items():
+            if _DOUBT * needs[device] > free[url]:
                 raise DataError(
-                    f"this build needs about {amount(need, 'B')} on the disk of {folder}, which "
-                    f"has {amount(free[folder], 'B')} free; set --work-dir or --output to a "
-                    "larger disk"
+                    f"this build needs about {amount(needs[device], 'B')} on the disk of "
+                    f"{places[url]}, which has {amount(free[url], 'B')} free; set --work-dir or "
+                    "--output to a larger disk"
                 )
 
 
@@ -114,3 +134,30 @@ def _existing(path: str) -> str:
     while not os.path.exists(path):
         path = os.path.dirname(path)
     return path
+
+
+@dataclass(frozen=True)
+class Forecast:
+    documents: int
+    epoch_tokens: int
+    batches: int
+    epochs: float
+    row_bytes: int
+
+
+def forecast(sample: Sample, job: Job) -> Forecast:
+    """Scales the sample up through the recipe. Copies outside the sample are not foreseen."""
+    settings, special = job.settings, len(job.tokenizer.prefix + job.tokenizer.suffix)
+    index = select(
+        with_columns(sample.index, document=np.arange(len(sample.index))), settings, special
+    )
+    repeats = settings.repeats
+    passes = [float(repeats.get(source, 1)) for source in index["source"].to_pylist()]
+    counts = column(index, "scale") * is_kept(index) * ~column(index, "held_out") * passes
+    documents, tokens = round(counts.sum()), round(counts @ usable_tokens(index, settings))
+    rows = fewest_rows(documents, tokens, settings)
+    batches = settings.steps or rows // settings.batch_size
+    row_tokens = tokens / max(rows, 1) * settings.row_length / settings.stride
+    row_bytes = batches * settings.batch_size * row_tokens * job.token_type.itemsize
+    epochs = batches / max(rows // settings.batch_size, 1)
+    return Forecast(documents, tokens, batches, epochs, int(row_bytes))

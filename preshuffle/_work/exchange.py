@@ -20,7 +20,7 @@ import xxhash
 from preshuffle import _storage
 from preshuffle._arrays import Ints, run_starts
 from preshuffle._work.blocks import damaged_scratch
-from preshuffle._work.job import Job
+from preshuffle._work.run import Run
 from preshuffle._work.tables import from_bytes, to_bytes
 
 # Dataflow refuses a shuffled value of 80 MB, and Flink's record buffers prefer far less.
@@ -44,7 +44,7 @@ class Delivery(NamedTuple):
     contents: Iterable[bytes] | int
 
 
-def send(job: Job, exchange: str, sender: str, table: pa.Table, keys: Ints) -> Iterator[Parcel]:
+def send(job: Run, exchange: str, sender: str, table: pa.Table, keys: Ints) -> Iterator[Parcel]:
     """Sends each row to its key. `sender` names this call, and must be the same on a retry."""
     if np.any(keys[1:] < keys[:-1]):
         order = np.argsort(keys, kind="stable")
@@ -61,7 +61,7 @@ def send(job: Job, exchange: str, sender: str, table: pa.Table, keys: Ints) -> I
 
 
 def deliver(
-    job: Job, delivery: Delivery, step: Callable[[int, pa.Table], Iterable[Any]]
+    job: Run, delivery: Delivery, step: Callable[[int, pa.Table], Iterable[Any]]
 ) -> Iterable[Any]:
     """Calls `step` with the key and its rows, in no particular order, and returns its outputs.
 
@@ -91,7 +91,7 @@ def _small_pieces(rows: pa.Table) -> Iterator[bytes]:
         yield bytes(to_bytes(rows))
 
 
-def _folder(job: Job, exchange: str, key: int) -> str:
+def _folder(job: Run, exchange: str, key: int) -> str:
     return os.path.join(job.scratch, exchange, str(key))
 
 

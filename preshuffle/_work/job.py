@@ -8,6 +8,7 @@ import numpy as np
 from preshuffle import _storage
 from preshuffle._format.layout import SCRATCH_FOLDER, token_type
 from preshuffle._tokenizing.spec import TokenizerSpec
+from preshuffle._work.run import Run
 from preshuffle._work.settings import Settings
 
 _MIB = 2**20
@@ -16,8 +17,8 @@ STORES_FOLDER, RUNS_FOLDER = "preshuffle-tokens", "preshuffle-runs"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
-    """A prepared build. It is small, whatever the input, and travels to every worker.
+class Job(Run):
+    """A prepared build.
 
     Get one from `pipeline.prepare` and hand it to the transforms; its fields are not public.
     """
@@ -27,20 +28,10 @@ class Job:
     # Of what the filters took from files: evaluation texts, the code of a user's function.
     filters_checksum: str
     output: str
-    run_id: str
     # Blocks and receipts, which later builds may reuse.
     store: str
-    # Holds a scratch folder for each run on this output.
-    runs: str
-    # Whether all workers share a disk, so that tables can be parked in files.
-    local: bool
-    workers: int
     # The build_id of the dataset that this build may replace.
     replaces: str | None
-
-    @property
-    def scratch(self) -> str:
-        return _storage.join(self.runs, self.run_id)
 
     @property
     def staging(self) -> str:

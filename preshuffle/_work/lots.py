@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
-from preshuffle._arrays import Ints, Keys, Tokens, gather, offsets
+from preshuffle._arrays import Ints, Keys, Tokens, offsets
 from preshuffle._errors import DataError
 from preshuffle._filtering.filters import load_filters
 from preshuffle._reading.reader import ShardReader
@@ -101,9 +102,14 @@ def _text(value: Any) -> str:
 def _wrap(ids: Tokens, counts: Ints, job: Job) -> Tokens:
     """Puts the special tokens around each document, in the dataset's integer type."""
     prefix, suffix = job.tokenizer.prefix, job.tokenizer.suffix
-    source = np.empty(len(ids) + len(prefix) + len(suffix), job.token_type)
-    source[: len(ids)] = ids
-    source[len(ids) :] = prefix + suffix
-    starts = np.broadcast_arrays(len(ids), offsets(counts)[:-1], len(ids) + len(prefix))
-    lengths = np.broadcast_arrays(len(prefix), counts, len(suffix))
-    return gather(source, np.stack(starts, axis=1).ravel(), np.stack(lengths, axis=1).ravel())
+    # Arrow's string join is the fastest way to copy many runs with something between them.
+    size = job.token_type.itemsize
+    buffers = [None, pa.py_buffer(offsets(counts) * size), pa.py_buffer(ids.astype(job.token_type))]
+    documents = pa.Array.from_buffers(pa.large_binary(), len(counts), buffers)
+    before, after, nothing = (
+        pa.scalar(np.array(tokens, job.token_type).tobytes(), pa.large_binary())
+        for tokens in (prefix, suffix, ())
+    )
+    joined = pc.binary_join_element_wise(before, documents, after, nothing)
+    total = len(ids) + len(counts) * len(prefix + suffix)
+    return np.frombuffer(joined.buffers()[2], job.token_type, total)

@@ -1,0 +1,122 @@
+"""The suites that time `preshuffle build`."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import corpora
+from benchmarks.bench import TOKENIZER
+from benchmarks.measure import measure
+
+HERE = Path(__file__).parent
+DATATROVE = ["datatrove[io]==0.10.1", "tokenizers<0.24", "orjson", "regex", "zstandard"]
+
+
+def _record_build(bench, label, run):
+    tokens = run.manifest.accounts.tokens
+    bench.record(f"{label}: seconds", run.seconds)
+    bench.record(f"{label}: million tokens/s", tokens.tokens_in / run.seconds / 1e6)
+    bench.record(f"{label}: peak memory, GB", run.memory / 1e9, at_most=2)
+    bench.record(f"{label}: scratch / token bytes", run.scratch / 2 / tokens.tokens_in, at_most=2.2)
+    for stage, seconds in re.findall(r"^(.+): 100%.* took ([\d.]+) s", run.output, re.MULTILINE):
+        bench.record(f"{label}: {stage.lower()}, seconds", float(seconds))
+
+
+def floor(bench):
+    """The default build beside the bare library calls, and the same text in other shapes."""
+    shapes = corpora.mixed, corpora.one_shard, corpora.small_files
+    mixed, one_shard, small_files = (corpus(bench.home) for corpus in shapes)
+    bare, usual, single, many = bench.medians(
+        bare=lambda: measure([sys.executable, HERE / "floor.py", mixed, TOKENIZER]),
+        usual=lambda: bench.build(mixed),
+        single=lambda: bench.build(one_shard),
+        many=lambda: bench.build(small_files),
+    )
+    if len({run.manifest.content_hash for run in (usual, single, many)}) != 1:
+        raise SystemExit("the same text in other shards gave other rows")
+    bench.record("floor: seconds", bare.seconds)
+    _record_build(bench, "build", usual)
+    bench.record("build: MB of text/s", corpora.text_bytes(mixed) / usual.seconds / 1e6)
+    bench.record("build / floor", usual.seconds / bare.seconds, at_most=1.6)
+    bench.record("one shard / 30 shards", single.seconds / usual.seconds, at_most=1.3)
+    bench.record("20,000 files / 30 shards", many.seconds / usual.seconds, at_most=1.5)
+
+
+def reseed(bench):
+    """A second seed from a kept work folder."""
+    mixed, work = corpora.mixed(bench.home), bench.home / "runs/work"
+    first, second = bench.medians(
+        first=lambda: bench.build(mixed, "--work-dir", bench.fresh(work.name)),
+        second=lambda: bench.build(mixed, "--work-dir", work, "--seed", 1),
+    )
+    bench.record("new seed / first build", second.seconds / first.seconds, at_most=0.5)
+
+
+def startup(bench):
+    """A build of 1 MB beside importing Beam."""
+    megabyte = corpora.megabyte(bench.home)
+    beam, small = bench.medians(
+        beam=lambda: measure([sys.executable, "-c", "import apache_beam"]),
+        small=lambda: bench.build(megabyte, "--batch-size", 8),
+    )
+    bench.record("1 MB: seconds", small.seconds)
+    bench.record("1 MB / importing Beam", small.seconds / beam.seconds, at_most=2.5)
+
+
+def tenfold(bench):
+    """Ten times the text, which fills a chunk of 1,000 batches."""
+    large = corpora.tenfold(bench.home)
+    (usual,) = bench.medians(usual=lambda: bench.build(corpora.mixed(bench.home)))
+    run = bench.build(large)
+    _record_build(bench, "tenfold", run)
+    bench.record("tenfold / build: time", run.seconds / usual.seconds, at_most=11)
+    bench.record("tenfold / build: memory", run.memory / usual.memory, at_most=1.25)
+
+
+def engines(bench):
+    """The fast engines beside the reference, on prose."""
+    prose = corpora.prose(bench.home)
+    for label, flags, target in [
+        ("Pythia", [], None),
+        ("SmolLM2", ["--tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct"], 6),
+        ("BERT", ["--tokenizer", "google-bert/bert-base-uncased", "--eos", "[SEP]"], 6),
+    ]:
+        (fast,) = bench.medians(fast=lambda flags=flags: bench.build(prose, *flags))
+        slow = bench.build(prose, *flags, "--tokenizer-engine", "reference")
+        if fast.manifest.content_hash != slow.manifest.content_hash:
+            raise SystemExit(f"{label}: the engines gave different ids")
+        bench.record(f"{label}, prose: seconds", fast.seconds)
+        bench.record(f"{label}, prose, reference engine: seconds", slow.seconds)
+        bench.record(f"{label}: reference / fast", slow.seconds / fast.seconds, at_least=target)
+        if not flags:
+            size = sum(file.size for file in fast.manifest.files if file.path.startswith("data/"))
+            written = fast.manifest.accounts.tokens.written
+            bench.record("prose: output bytes per token", size / written, at_most=1.4)
+
+
+def _run_datatrove(bench, corpus):
+    environment = bench.home / "datatrove"
+    uv = [sys.executable, "-m", "uv", "--quiet"]
+    subprocess.run([*uv, "venv", "--allow-existing", "-p", sys.executable, environment], check=True)
+    install = [*uv, "pip", "install", "--compile-bytecode", "-p", environment, *DATATROVE]
+    subprocess.run(install, check=True)
+    script = [environment / "bin/python", HERE / "run_datatrove.py"]
+    return measure([*script, corpus, TOKENIZER, bench.fresh("datatrove")])
+
+
+def datatrove(bench):
+    """datatrove on the same corpus, tokenizer and cores; on prose, also our reference engine."""
+    mixed, prose = corpora.mixed(bench.home), corpora.prose(bench.home)
+    (ours,) = bench.medians(ours=lambda: bench.build(mixed))
+    theirs = _run_datatrove(bench, mixed)
+    bench.record("datatrove: seconds", theirs.seconds)
+    bench.record("datatrove: peak memory, GB", theirs.memory / 1e9)
+    bench.record("datatrove / build", theirs.seconds / ours.seconds, at_least=20)
+    ours, theirs = (
+        bench.build(prose, "--tokenizer-engine", "reference"),
+        _run_datatrove(bench, prose),
+    )
+    bench.record(
+        "datatrove / build with the reference engine, prose", theirs.seconds / ours.seconds
+    )

@@ -1,0 +1,64 @@
+"""What `preshuffle plan` prints."""
+
+import tempfile
+
+import numpy as np
+
+from pipeline._summary import counted
+from preshuffle._arrays import Tokens, column, gather, offsets
+from preshuffle._errors import DataError
+from preshuffle._planning import packing
+from preshuffle._planning.schedule import count_dropped
+from preshuffle._terminal import amount
+from preshuffle._tokenizing.encoder import load_encoder
+from preshuffle._work.estimate import Sample, forecast, take_sample
+from preshuffle._work.job import Job
+from preshuffle._work.launch import require_input, take_survey
+from preshuffle._work.settings import Settings
+
+
+def preview(settings: Settings) -> tuple[list[tuple[str, str]], str]:
+    """Returns labelled estimates, and the text of a row made from the sample."""
+    require_input(settings)
+    survey = take_survey(settings)
+    shards = survey.listing.shards
+    with tempfile.TemporaryDirectory() as runs:
+        job = survey.make_job(runs=runs, local=True, cores=1, replaces=None)
+        sample = take_sample(job, shards)
+        dropped = ", ".join(f"{n:,} {why}" for why, n in count_dropped(sample.index).most_common())
+        if not len(sample.tokens):
+            raise DataError(f"the sample kept no document ({dropped or 'it is empty'})")
+        row = load_encoder(job.tokenizer, job.tokenizer_url).decode(_first_row(sample, job))
+    expected = forecast(sample, job)
+    size = amount(sum(shard.size for shard in shards), "B")
+    chunks = -(-expected.batches // settings.batches_per_chunk)
+    shape = f"{settings.batch_size:,} x {settings.row_length:,} tokens"
+    facts = [
+        ("input", f"{counted(len(shards), 'shard')}, {size}"),
+        ("sample", f"{amount(sample.stored_bytes, 'B')}, {counted(len(sample.index), 'record')}"),
+        *([("dropped there", dropped)] if dropped else []),
+        ("tokenizer", f"{job.tokenizer.name} (engine: {job.tokenizer.engine})"),
+        ("documents", f"{amount(expected.documents)} in an epoch"),
+        ("tokens", f"{amount(expected.epoch_tokens)} in an epoch"),
+        ("batches", f"{expected.batches:,} of {shape}, {expected.epochs:.2f} epochs"),
+        ("chunks", f"{chunks:,}"),
+        ("scratch", amount(sample.store_bytes + expected.row_bytes, "B")),
+        ("output", amount(expected.row_bytes * sample.compression, "B")),
+    ]
+    if not expected.batches:
+        facts.append(("warning", "too little for one batch; lower --batch-size or --seq-length"))
+    if settings.dedup != "none":
+        facts.append(("note", "a sample shows few duplicates, so --dedup will leave less"))
+    return facts, row
+
+
+def _first_row(sample: Sample, job: Job) -> Tokens:
+    settings, lengths = job.settings, column(sample.index, "length")
+    order = np.flatnonzero(lengths)
+    if settings.shuffles_documents:
+        order = order[np.argsort(column(sample.index, "hash_high")[order])]
+    order = order[: settings.row_length]
+    pieces = packing.pack(lengths[order], np.zeros_like(order), settings, len(job.tokenizer.suffix))
+    first = pieces.position < settings.row_length
+    starts = offsets(lengths)[order][pieces.item] + pieces.offset
+    return gather(sample.tokens, starts[first], pieces.length[first])[: settings.row_length]

@@ -1,0 +1,40 @@
+"""`preshuffle plan` foresees what `build` does."""
+
+import re
+
+import pytest
+
+import preshuffle
+from tests.corpus import make_texts, write_shard
+
+
+def facts(output):
+    return dict(re.findall(r"^  (\w+) +(.+)", output.partition("A row would")[0], re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--packing=truncate"], ["--steps=700", "--min-doc-tokens=20"]]
+)
+def test_a_sample_of_everything_is_exact(cli, shards, small_flags, tmp_path, flags):
+    arguments = ["--input", shards, "--output", tmp_path / "out", *small_flags, *flags]
+    status, output, _ = cli("plan", *arguments)
+    assert status == 0 and not (tmp_path / "out").exists()
+    assert re.search(r"A row would read like this:\n\ndoc\d+", output)
+    cli("build", *arguments)
+    layout = preshuffle.verify(tmp_path / "out").splits["train"].layout
+    assert facts(output)["batches"].startswith(f"{layout.batches} of 4 x {layout.row_length}")
+    assert facts(output)["chunks"] == str(layout.chunk_count)
+
+
+def test_a_part_of_a_large_input_is_scaled_up(cli, small_flags, tmp_path):
+    texts = make_texts(2000, longest=400)
+    for number in range(40):
+        write_shard(tmp_path / f"in/{number}.jsonl", texts)
+    found = facts(cli("plan", "--input", tmp_path / "in", *small_flags)[1])
+    assert int(found["sample"].split()[2].replace(",", "")) < 40_000
+    assert 77 < float(found["documents"].partition("k")[0]) < 83
+
+
+def test_a_mistake_shows_before_any_build(cli, shards, small_flags):
+    status, _, error = cli("plan", "--input", shards, *small_flags, "--text-field=body")
+    assert status == 1 and 'no "body" field' in error
