@@ -27,7 +27,7 @@ class Cache:
         self._limit = limit
 
     def get(self, key: str, download: Callable[[], bytes]) -> bytes:
-        """Returns the entry named by the checksum `key`. If it is absent, one process fetches it."""
+        """Returns the entry named by the checksum `key`. If absent, one process fetches it."""
         path = self._folder / f"{key}.range"
         try:
             if (data := _load(path)) is not None:

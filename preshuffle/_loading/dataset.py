@@ -116,7 +116,7 @@ class Dataset:
         return map(self.batch, range(start, stop))
 
     def seen_by(self, step: int) -> range:
-        """Returns the uids that the checkpoint after `step` steps has seen: batches below `step`."""
+        """Returns the uids that checkpoint `step` has seen: those of the batches below `step`."""
         found = self._reader.catalog
         steps = range(self.first_batch + self.num_batches + 1)
         step = index_in(steps, step, "step", self._reader.name)

@@ -1,0 +1,148 @@
+"""A PyTorch loader for a dataset. docs/loading.md is its manual."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from preshuffle._errors import UsageError
+from preshuffle._format.layout import Split
+from preshuffle._loading.cursor import Cursor
+from preshuffle._loading.dataset import Dataset
+from preshuffle._loading.feed import Feed
+from preshuffle._loading.settings import BatchSettings, OrderSettings, RunSettings
+
+try:
+    import torch
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "preshuffle.torch needs PyTorch; pip install 'preshuffle[torch]'", name="torch"
+    ) from None
+
+__all__ = ["Loader", "build_dataloader"]
+
+# Options of DataLoader that would change which rows come when.
+_REFUSED = {
+    "batch_size": "give global_batch_size",
+    "shuffle": "give shuffle_seed",
+    **dict.fromkeys(["sampler", "batch_sampler", "in_order"], "the loader keeps the order itself"),
+}
+
+
+class Loader(torch.utils.data.DataLoader):  # type: ignore[misc]
+    """A DataLoader that knows how far it has come. `build_dataloader` makes one.
+
+    A loop over it goes from the current position to the end of the epoch. `len` counts the steps
+    of a whole epoch.
+    """
+
+    def __init__(self, feed: Feed, **options: Any) -> None:
+        self._cursor = Cursor(feed)
+        # Else each loop draws from the global generator, and a resumed run gets other dropout.
+        options.setdefault("generator", torch.Generator())
+        super().__init__(feed, batch_size=None, sampler=self._cursor, **options)
+
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
+        return self._cursor.follow(super().__iter__())
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch, from 0."""
+        return self._cursor.step.epoch
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the position after the last batch handed over. It is the same on every rank."""
+        return self._cursor.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next loop start at a saved position, without reading what lies before it."""
+        self._cursor.load_state_dict(state)
+
+
+def build_dataloader(
+    path: str | os.PathLike[str] | Dataset,
+    global_batch_size: int | None = None,
+    *,
+    split: Split | None = None,
+    drop_last: bool = True,
+    shuffle_seed: int | None = None,
+    shuffle_window: int = 8,
+    pad_to_multiple_of: int = 1,
+    position_ids: bool = False,
+    document_ids: bool = False,
+    mlm: bool = False,
+    mlm_probability: float = 0.15,
+    mlm_seed: int = 0,
+    pad_id: int | None = None,
+    eos_id: int | None = None,
+    mask_id: int | None = None,
+    vocab_size: int | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    num_workers: int = 0,
+    read_ahead: int = 2,
+    **options: Any,
+) -> Loader:
+    """Returns a loader of this rank's share of each global batch.
+
+    A batch is a dict of int64 tensors: `input_ids`, `attention_mask` and unshifted `labels`. The
+    global batches do not depend on `world_size` or `num_workers`.
+
+    Args:
+        path: A folder or URL, or a `preshuffle.Dataset`, which takes the options for a local
+            cache, retries and time-outs.
+        global_batch_size: Rows in one step, over all ranks. By default, the dataset's batch size.
+        split: "train", the default, or "validation".
+        drop_last: Leave out the rows at an epoch's end that do not fill a global batch.
+        shuffle_seed: Give each epoch an order of its own. By default all have the stored order.
+        shuffle_window: How many stored batches mix their rows in that shuffle.
+        pad_to_multiple_of: Round the width, that of the global batch's longest row, up to this.
+        position_ids: Add each token's position within its document, or its part in this row.
+        document_ids: Add the number of each token's document within its row; -1 for padding.
+        mlm: Pick tokens to predict: 80% of them become the mask, 10% a random id, 10% stay.
+        mlm_probability: The chance that a token is picked. Special tokens never are.
+        mlm_seed: Chooses the picks, which differ from epoch to epoch.
+        pad_id, eos_id, mask_id, vocab_size: Replace what the dataset's tokenizer says.
+        rank, world_size: By default from `torch.distributed`, or else RANK and WORLD_SIZE.
+        num_workers: Processes that make batches, as in DataLoader.
+        read_ahead: Steps that each of them, or this process, fetches and decodes in advance.
+        options: Passed to DataLoader, such as `pin_memory` or `persistent_workers`.
+    """
+    for name in options.keys() & _REFUSED:
+        raise UsageError(f"{name} cannot be passed to DataLoader; {_REFUSED[name]}")
+    dataset = path if isinstance(path, Dataset) else Dataset(path, split or "train")
+    if split not in (None, dataset.split):
+        raise UsageError(f"split is {split!r}, but the dataset is {dataset}; give it to Dataset")
+    if (rank is None) != (world_size is None):
+        raise UsageError("only one of rank and world_size is given; give both or neither")
+    if rank is None or world_size is None:
+        rank, world_size = _rank_and_world_size()
+    order = OrderSettings(
+        global_batch_size=dataset.batch_size if global_batch_size is None else global_batch_size,
+        drop_last=drop_last,
+        shuffle_seed=shuffle_seed,
+        shuffle_window=shuffle_window,
+    )
+    batch = BatchSettings(
+        pad_to_multiple_of=pad_to_multiple_of,
+        position_ids=position_ids,
+        document_ids=document_ids,
+        mlm=mlm,
+        mlm_probability=mlm_probability,
+        mlm_seed=mlm_seed,
+        pad_id=pad_id,
+        eos_id=eos_id,
+        mask_id=mask_id,
+        vocab_size=vocab_size,
+    )
+    run = RunSettings(
+        rank=rank, world_size=world_size, num_workers=num_workers, read_ahead=read_ahead
+    )
+    return Loader(Feed(dataset, order, batch, run), num_workers=num_workers, **options)
+
+
+def _rank_and_world_size() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
