@@ -50,7 +50,8 @@ class Ring:
         """
         middles = offsets(self.tokens)[:-1] + self.tokens // 2
         start = epoch * quota % self.size
-        return (middles - start) // self.size - (middles - start - quota) // self.size
+        counts: Ints = (middles - start) // self.size - (middles - start - quota) // self.size
+        return counts
 
 
 def _ring(buckets: Ints, documents: Ints, tokens: Ints) -> Ring:
