@@ -12,7 +12,7 @@ from pipeline._flags import Parser, nearest
 from preshuffle._errors import PreshuffleError, UsageError, plain_errors
 from preshuffle._terminal import inert
 
-_COMMANDS = ("build", "verify")
+_COMMANDS = ("build", "plan", "verify", "show", "trace", "find", "detokenize", "report")
 _INTERRUPTED = 130
 
 
@@ -32,6 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def console_script() -> int:
+    # Importing Beam makes a million objects and no garbage; collect far less often than usual.
+    gc.set_threshold(200_000)
     status = main()
     # Spares the interpreter a last collection of all that Beam imported.
     gc.freeze()

@@ -12,15 +12,18 @@ SPLITS: tuple[Split, ...] = ("train", "validation")
 FOLDERS: dict[Split, str] = {"train": "data", "validation": "validation"}
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER, DOCUMENTS_FOLDER, SPANS_FOLDER = "tokenizer", "documents", "spans"
+DETOKENIZED_FOLDER = "detokenized"
 # Hidden, so that no reader of the dataset takes scratch files for data.
 SCRATCH_FOLDER = ".preshuffle"
 # By folder, the names that a dataset uses or that a reader's glob would take for its files.
 OWN_PATH = {
     **dict.fromkeys(
-        [*FOLDERS.values(), DOCUMENTS_FOLDER, SPANS_FOLDER], re.compile(r"[^/]*\.parquet")
+        [*FOLDERS.values(), DOCUMENTS_FOLDER, SPANS_FOLDER, DETOKENIZED_FOLDER],
+        re.compile(r"[^/]*\.parquet"),
     ),
     TOKENIZER_FOLDER: re.compile(r"tokenizer(_config)?\.(json|model)"),
 }
+TEXT_SCHEMA = pa.schema({"uid": pa.int64(), "batch_idx": pa.int64(), "text": pa.string()})
 
 
 def token_type(highest_id: int) -> np.dtype[Any]:
@@ -33,6 +36,10 @@ class Chunk(msgspec.Struct, frozen=True):
     path: str
     batches: range
     uids: range
+
+    @property
+    def text_path(self) -> str:
+        return f"{DETOKENIZED_FOLDER}/{self.path.rpartition('/')[2]}"
 
 
 class Layout(msgspec.Struct, frozen=True, kw_only=True):

@@ -108,6 +108,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     inputs: list[InputFile]
     passed_over: list[str]
 
+    def has(self, folder: str) -> bool:
+        """Says whether the dataset has files in one of the folders that are optional."""
+        return any(file.path.startswith(f"{folder}/") for file in self.files)
+
 
 class _Versioned(msgspec.Struct):
     format_version: int

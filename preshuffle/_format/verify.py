@@ -12,7 +12,7 @@ from preshuffle import _storage
 from preshuffle._arrays import column, from_lists
 from preshuffle._errors import DataError
 from preshuffle._format.hashing import add_hashes, file_checksum, rows_hash
-from preshuffle._format.layout import FOLDERS, MANIFEST, Chunk, Layout
+from preshuffle._format.layout import DETOKENIZED_FOLDER, FOLDERS, MANIFEST, Chunk, Layout
 from preshuffle._format.manifest import Manifest, OutputFile, SplitSummary, read_manifest
 
 _MOST_PROBLEMS_SHOWN = 20
@@ -57,10 +57,14 @@ def _check_file(root: str, file: OutputFile) -> str | None:
 
 
 def _check_names(root: str, manifest: Manifest) -> Iterator[tuple[str, str]]:
-    expected = {c.path for split in manifest.splits.values() for c in split.layout.chunks()}
+    chunks = [chunk for split in manifest.splits.values() for chunk in split.layout.chunks()]
+    expected, folders = {chunk.path for chunk in chunks}, list(FOLDERS.values())
+    if manifest.has(DETOKENIZED_FOLDER):
+        expected |= {chunk.text_path for chunk in chunks}
+        folders.append(DETOKENIZED_FOLDER)
     for path in sorted(expected - {file.path for file in manifest.files}):
         yield path, "belongs to the dataset, but the manifest does not list it"
-    for folder in FOLDERS.values():
+    for folder in folders:
         for name in sorted(_storage.sizes(_storage.join(root, folder))):
             if name.endswith(".parquet") and f"{folder}/{name}" not in expected:
                 yield f"{folder}/{name}", "is no chunk of this dataset, yet a glob would read it"

@@ -19,6 +19,8 @@ from preshuffle._arrays import (
     slices_by_weight,
     with_columns,
 )
+from preshuffle._detokenizing.decoder import load_decoder
+from preshuffle._detokenizing.texts import TextPart, write_text_part
 from preshuffle._errors import DataError
 from preshuffle._format.hashing import ChecksumWriter, add_hashes, rows_hash
 from preshuffle._format.layout import Layout
@@ -46,6 +48,7 @@ class EncodedPart(msgspec.Struct, frozen=True, kw_only=True):
     groups: list[RowGroup]
     tokens: int
     content_hash: str
+    text: TextPart | None = None
 
 
 def parts_of(job: Job, plan: Plan) -> Parts:
@@ -89,6 +92,9 @@ def assemble_part(job: Job, part: int, spans: pa.Table, plan: Plan) -> Iterator[
             writer.write(data)
             groups.append(group)
             hashes.append(rows_hash(batch * layout.batch_size, rows, row_lengths))
+    text = None
+    if job.settings.detokenized:
+        text = _detokenize(job, f"{url}-text", layout, _batches(tokens, spans, layout, batches))
     progress.report("assemble", done=len(groups))
     yield EncodedPart(
         url=url,
@@ -98,7 +104,15 @@ def assemble_part(job: Job, part: int, spans: pa.Table, plan: Plan) -> Iterator[
         groups=groups,
         tokens=len(tokens),
         content_hash=add_hashes(hashes),
+        text=text,
     )
+
+
+def _detokenize(
+    job: Job, url: str, layout: Layout, batches: Iterator[tuple[int, Tokens, Ints]]
+) -> TextPart:
+    split = ((batch, np.split(rows, offsets(lengths)[1:-1])) for batch, rows, lengths in batches)
+    return write_text_part(url, load_decoder(job.tokenizer, job.tokenizer_url), layout, split)
 
 
 def _as_provenance(spans: pa.Table, layout: Layout) -> pa.Table:

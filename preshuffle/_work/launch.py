@@ -79,6 +79,11 @@ class Survey:
         return job
 
 
+def require_input(settings: Settings) -> None:
+    if not settings.input:
+        raise UsageError("--input is required: name a file, a folder, a glob or a URL")
+
+
 def take_survey(settings: Settings) -> Survey:
     """Without `settings.input`, the documents are to come from the caller's own graph."""
     ours = [_storage.absolute(settings.output), _work_folder(settings)] if settings.output else []
@@ -111,6 +116,7 @@ def launch(settings: Settings, *, local: bool, cores: int) -> Job | Manifest:
         filters = checksum(survey.filters)
         if reason := rerun.difference(output, old, settings, survey.tokenizer, filters, shards):
             raise UsageError(f"{settings.output} {reason}; pass --overwrite to replace it")
+        rerun.refuse_missing_texts(settings, old)
         if _storage.is_local(output):
             publish.clear_scratch(output, runs)
         return old

@@ -12,8 +12,9 @@ import msgspec
 
 from preshuffle import _storage
 from preshuffle._errors import DataError
+from preshuffle._format.card import write_card
 from preshuffle._format.layout import MANIFEST, SCRATCH_FOLDER
-from preshuffle._format.manifest import Manifest, encode_manifest, find_manifest
+from preshuffle._format.manifest import Manifest, OutputFile, encode_manifest, find_manifest
 from preshuffle._work.job import RUNS_FOLDER, Job, staging_folder
 
 _MOVES_AT_ONCE = 16
@@ -22,6 +23,8 @@ _MOVES_AT_ONCE = 16
 class _Journal(msgspec.Struct, frozen=True):
     manifest: Manifest
     obsolete: list[str]
+    # If there are any, the dataset stays in place and only gains these files.
+    added: tuple[str, ...] = ()
 
 
 def _journal_url(output: str) -> str:
@@ -43,6 +46,18 @@ def publish(job: Job, manifest: Manifest) -> None:
         raise taken
 
 
+def extend(output: str, old: Manifest, files: list[OutputFile]) -> Manifest:
+    """Adds files from the staging folder of `old` to that dataset, which is valid throughout."""
+    by_path = {file.path: file for file in [*old.files, *files]}
+    manifest = msgspec.structs.replace(old, files=[by_path[path] for path in sorted(by_path)])
+    journal = _Journal(manifest, [], tuple(file.path for file in files))
+    with contextlib.suppress(FileExistsError):
+        _storage.create(_journal_url(output), msgspec.json.encode(journal))
+    if not resume(output, old.build_id):
+        raise DataError(f"a build has replaced {_storage.shown(output)} meanwhile; run this again")
+    return manifest
+
+
 def resume(output: str, build_id: str | None = None) -> bool:
     """Completes any journal. Says whether the dataset in `output` is now that of `build_id`."""
     try:
@@ -59,7 +74,15 @@ def _complete(output: str, journal: _Journal) -> None:
     manifest = journal.manifest
     staging = staging_folder(output, manifest.build_id)
     current = find_manifest(output)
-    if current is None or current.build_id != manifest.build_id:
+    in_place = current is not None and current.build_id == manifest.build_id
+    if journal.added:
+        if not in_place:
+            _storage.remove(_journal_url(output))
+            return
+        for path in journal.added:
+            _move(staging, output, path)
+        _storage.write(_storage.join(output, MANIFEST), encode_manifest(manifest))
+    elif not in_place:
         _storage.remove(_storage.join(output, MANIFEST))
         for path in journal.obsolete:
             _storage.remove(_storage.join(output, path))
@@ -67,6 +90,7 @@ def _complete(output: str, journal: _Journal) -> None:
         with ThreadPoolExecutor(_MOVES_AT_ONCE) as threads:
             list(threads.map(lambda file: _move(staging, output, file.path), manifest.files))
         _storage.write(_storage.join(output, MANIFEST), encode_manifest(manifest))
+    write_card(output, manifest)
     _storage.remove(_journal_url(output))
 
 

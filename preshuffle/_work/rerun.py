@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from preshuffle import _options, _storage
 from preshuffle._errors import DataError, UsageError
 from preshuffle._format.hashing import file_checksum
-from preshuffle._format.layout import OWN_PATH
+from preshuffle._format.layout import DETOKENIZED_FOLDER, OWN_PATH
 from preshuffle._format.manifest import InputFile, Manifest
 from preshuffle._reading.shards import Shard
 from preshuffle._tokenizing.spec import TokenizerSpec
@@ -54,6 +54,14 @@ def refuse_foreign_files(output: str, old: Manifest | None) -> None:
                     f"{_storage.join(output, folder, name)} was not written by a preshuffle build "
                     "here; move it away or choose another --output"
                 )
+
+
+def refuse_missing_texts(settings: Settings, old: Manifest) -> None:
+    if settings.detokenized and not old.has(DETOKENIZED_FOLDER):
+        raise UsageError(
+            f"{settings.output} is already built, without --detokenized; add the text with "
+            f"`preshuffle detokenize {settings.output}`"
+        )
 
 
 def difference(

@@ -17,6 +17,7 @@ class OutputSettings(Group):
     overwrite: bool = option(
         False, "Replace a finished dataset. The old one stays whole until the new one is ready."
     )
+    detokenized: bool = option(False, "Also write each row as text, to detokenized/.")
 
 
 @dataclass(frozen=True, kw_only=True)

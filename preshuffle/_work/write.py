@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from preshuffle import _storage
+from preshuffle._detokenizing.texts import join_text_parts
 from preshuffle._format import provenance
 from preshuffle._format.hashing import add_hashes, checksum
 from preshuffle._format.layout import Layout, Split
@@ -38,6 +39,8 @@ def write_chunk(
         _storage.write(receipt, msgspec.json.encode(written))
     for part in parts:
         _storage.remove(part.url)
+        if part.text:
+            _storage.remove(part.text.url)
     yield msgspec.json.decode(_storage.read(receipt), type=WrittenChunk)
 
 
@@ -57,9 +60,12 @@ def _join(job: Job, layout: Layout, number: int, parts: list[EncodedPart]) -> Wr
             rows.write(data[part.spans_size :])
             progress.report("write", done=len(part.groups))
         rows.write(footer)
+    files = [staged(chunk.path, rows, checksum(footer)), staged(spans_path, spans)]
+    if texts := [part.text for part in parts if part.text]:
+        files.append(join_text_parts(job.staging, chunk, texts))
     return WrittenChunk(
         split=layout.split,
-        files=[staged(chunk.path, rows, checksum(footer)), staged(spans_path, spans)],
+        files=files,
         tokens=sum(part.tokens for part in parts),
         content_hash=add_hashes(part.content_hash for part in parts),
     )

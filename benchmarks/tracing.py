@@ -1,0 +1,39 @@
+"""The suite that times the questions put to a finished dataset."""
+
+import json
+
+from benchmarks import corpora
+from benchmarks.bench import PRESHUFFLE
+from benchmarks.measure import measure
+
+
+def _ask(command, dataset, *arguments):
+    return measure([PRESHUFFLE, command, dataset, *arguments])
+
+
+def tracing(bench):
+    """trace, show, find, report and detokenize, each as a whole process."""
+    manifest = bench.build(corpora.mixed(bench.home)).manifest
+    dataset, train = bench.home / "runs/dataset", manifest.splits["train"]
+    shown = json.loads(_ask("show", dataset, "--batch", train.batches - 1, "--json").output)
+    spans = [span for row in shown for span in row["spans"]]
+    # A document that is whole in one row gives its own text, unless the tokenizer changed it.
+    span = next(s for s in spans if s["length"] == s["origin"]["tokens"] and s["text"].isascii())
+    place = "{file}:{line}".format(**span["origin"])
+    text = span["text"].removesuffix("<|endoftext|>")
+    by_line, by_text, show, find, report = bench.medians(
+        by_line=lambda: _ask("trace", dataset, "--line", place),
+        by_text=lambda: _ask("trace", dataset, f"--text={text}"),
+        show=lambda: _ask("show", dataset, "--uid", train.layout.rows - 1),
+        find=lambda: _ask("find", dataset, "memory barrier"),
+        report=lambda: _ask("report", dataset, "--output", bench.home / "runs/report.html"),
+    )
+    if any(f"batch {train.batches - 1}," not in run.output for run in (by_line, by_text)):
+        raise SystemExit(f"trace missed the last batch, which holds {place}")
+    bench.record("trace --line: seconds", by_line.seconds, at_most=2)
+    bench.record("trace --text: seconds", by_text.seconds, at_most=2)
+    bench.record("show --uid: seconds", show.seconds)
+    bench.record("report: seconds", report.seconds)
+    for name, run in [("find", find), ("detokenize", _ask("detokenize", dataset))]:
+        bench.record(f"{name}: million tokens/s", train.tokens / run.seconds / 1e6)
+        bench.record(f"{name}: peak memory, GB", run.memory / 1e9, at_most=2)

@@ -1,0 +1,1 @@
+"""Turns rows back into text."""

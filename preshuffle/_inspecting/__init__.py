@@ -1,0 +1,1 @@
+"""Questions to a finished dataset: what a step saw, and which steps saw a document."""
