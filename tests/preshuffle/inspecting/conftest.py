@@ -5,6 +5,7 @@ import pytest
 
 import pipeline
 from tests.corpus import make_texts, write_shards
+from tests.servers import gcs, web  # noqa: F401
 
 
 @pytest.fixture(scope="session")
