@@ -17,7 +17,7 @@ setup(
     license="MIT",
     python_requires=">=3.11",
     packages=find_packages(include=[f"{name}*" for name in PACKAGES]),
-    package_data={name: ["py.typed"] for name in PACKAGES},
+    package_data={"": ["py.typed", "*.html"]},
     entry_points={"console_scripts": ["preshuffle = pipeline._cli:console_script"]},
     install_requires=[
         "apache-beam>=2.77,<3",

@@ -5,7 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
-from benchmarks import builds, recipes
+from benchmarks import builds, recipes, tracing
 from benchmarks.bench import Bench
 from benchmarks.chart import draw_chart
 
@@ -16,6 +16,7 @@ SUITES = {
         builds.reseed,
         builds.startup,
         recipes.recipes,
+        tracing.tracing,
         builds.tenfold,
         builds.engines,
         builds.datatrove,

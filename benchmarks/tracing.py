@@ -1,20 +1,40 @@
 """The suite that times the questions put to a finished dataset."""
 
+import io
 import json
+import time
+
+import pyarrow.parquet as pq
 
 from benchmarks import corpora
 from benchmarks.bench import PRESHUFFLE
 from benchmarks.measure import measure
+from preshuffle._format.hashing import ChecksumWriter
+from preshuffle._format.provenance import table_writer
 
 
 def _ask(command, dataset, *arguments):
     return measure([PRESHUFFLE, command, dataset, *arguments])
 
 
+def _seconds_to_write_provenance(dataset):
+    """A build cannot leave these tables out, so they are encoded once more, alone."""
+    paths = [*dataset.glob("documents/*.parquet"), *dataset.glob("spans/*.parquet")]
+    tables = [pq.read_table(path) for path in paths]
+    began = time.perf_counter()
+    for table in tables:
+        with table_writer(ChecksumWriter(io.BytesIO()), table.schema) as add:
+            add(table)
+    return time.perf_counter() - began
+
+
 def tracing(bench):
     """trace, show, find, report and detokenize, each as a whole process."""
-    manifest = bench.build(corpora.mixed(bench.home)).manifest
+    build = bench.build(corpora.mixed(bench.home))
+    manifest = build.manifest
     dataset, train = bench.home / "runs/dataset", manifest.splits["train"]
+    share = _seconds_to_write_provenance(dataset) / build.seconds
+    bench.record("writing spans/ and documents/ on one core / build, %", 100 * share, at_most=5)
     shown = json.loads(_ask("show", dataset, "--batch", train.batches - 1, "--json").output)
     spans = [span for row in shown for span in row["spans"]]
     # A document that is whole in one row gives its own text, unless the tokenizer changed it.

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 
 from pipeline import _flags
 from pipeline._commands import print_facts
+from preshuffle._terminal import inert
 from preshuffle._work.settings import Settings
 
 
@@ -33,6 +34,7 @@ def run(parser: _flags.Parser, arguments: Sequence[str]) -> None:
     from pipeline._build import run_build
     from pipeline._display import show_progress
     from pipeline._summary import summarize
+    from preshuffle._format.card import card_advice
 
     with show_progress():
         manifest, already_built = run_build(settings, beam_args)
@@ -43,3 +45,5 @@ def run(parser: _flags.Parser, arguments: Sequence[str]) -> None:
     else:
         seconds = time.monotonic() - began
         print_facts(f"Built {settings.output} in {seconds:.1f} s.", summarize(manifest))
+        if advice := card_advice(settings.output, manifest):
+            print(inert(advice))

@@ -84,10 +84,14 @@ def parse_records(
             collector.reject(line, bad)
 
 
+def _needs_escapes(key: str) -> bool:
+    """msgspec finds no field whose name JSON would have to escape."""
+    return json.dumps(key, ensure_ascii=False) != f'"{key}"'
+
+
 @functools.cache
 def _text_decoder(key: str) -> Decode | None:
-    # msgspec takes no field name that JSON would have to escape.
-    if json.dumps(key, ensure_ascii=False) != f'"{key}"':
+    if _needs_escapes(key):
         return None
     kind = msgspec.defstruct("Text", [("text", str | None)], rename={"text": key}, gc=False)
     return msgspec.json.Decoder(kind).decode
@@ -96,7 +100,7 @@ def _text_decoder(key: str) -> Decode | None:
 @functools.cache
 def _record_decoder(paths: tuple[str, ...] | None) -> Decode:
     """Returns a decoder that builds only the fields that `paths` need, or all for None."""
-    if paths is None:
+    if paths is None or any(map(_needs_escapes, paths)):
         return msgspec.json.Decoder(dict[str, Any]).decode
     keys = dict.fromkeys(top_keys(paths), Any)
     return msgspec.json.Decoder(TypedDict("Record", keys, total=False)).decode  # type: ignore[operator]
