@@ -9,6 +9,7 @@ TORCH_READY := $(TORCH_HOME)/ready
 # first, then every package of the project's own environment.
 TORCH_PYTHON := $(TORCH_HOME)/conda/bin/python
 
+# The .pth file also loads conda's libstdc++, or wheels would load the system's, too old for torch.
 $(TORCH_READY): mk/torch.mk $(READY)
 	@set -e; \
 	version=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_python_version())"); \
@@ -17,7 +18,8 @@ $(TORCH_READY): mk/torch.mk $(READY)
 	echo "Installing $(TORCH_BUILD)"; \
 	micromamba $$verb --quiet --yes --prefix $(TORCH_HOME)/conda --no-pyc \
 		--override-channels --channel conda-forge python=$$version "$(TORCH_BUILD)"; \
-	echo "import site; site.addsitedir('$$packages')" \
+	echo "import ctypes, glob, site; site.addsitedir('$$packages');" \
+		"list(map(ctypes.CDLL, glob.glob('$(TORCH_HOME)/conda/lib/libstdc++.so.6')))" \
 		> $(TORCH_HOME)/conda/lib/python$$version/site-packages/project.pth
 	touch $@
 
