@@ -1,0 +1,16 @@
+.PHONY: test-peers
+
+# The peers, then what they import beyond torch and the project's own environment. Their declared
+# dependencies, which are left out, would bring CUDA and the clients of five clouds.
+PEERS := megatron-core==0.16.1 mosaicml-streaming==0.13.0 datatrove==0.10.1 \
+	brotli catalogue cramjam humanize loguru python-snappy zstd
+PEERS_HOME := $(CURDIR)/build/peers
+
+$(PEERS_HOME)/ready: mk/peers.mk $(READY)
+	rm -rf $(PEERS_HOME)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $(PEERS_HOME) $(PEERS)
+	touch $@
+
+# torch.mk is read after this file, too late for $(TORCH_READY) to be named here.
+test-peers: $(PEERS_HOME)/ready $(CURDIR)/build/torch/ready
+	PYTHONPATH=$(PEERS_HOME) $(TORCH_PYTHON) -m pytest -q tests/peers
