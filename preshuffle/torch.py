@@ -22,11 +22,15 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Loader", "build_dataloader"]
 
-# Options of DataLoader that would change which rows come when.
+# Options of DataLoader that would change which rows come when, and those that belong to Dataset.
 _REFUSED = {
     "batch_size": "give global_batch_size",
     "shuffle": "give shuffle_seed",
     **dict.fromkeys(["sampler", "batch_sampler", "in_order"], "the loader keeps the order itself"),
+    **{
+        name: f"give preshuffle.Dataset(path, {name}=...) in place of the path"
+        for name in ("cache_dir", "cache_limit", "retries")
+    },
 }
 
 
@@ -110,7 +114,7 @@ def build_dataloader(
         options: Passed to DataLoader, such as `pin_memory` or `persistent_workers`.
     """
     for name in options.keys() & _REFUSED:
-        raise UsageError(f"{name} cannot be passed to DataLoader; {_REFUSED[name]}")
+        raise UsageError(f"{name} is not an option of build_dataloader; {_REFUSED[name]}")
     dataset = path if isinstance(path, Dataset) else Dataset(path, split or "train")
     if split not in (None, dataset.split):
         raise UsageError(f"split is {split!r}, but the dataset is {dataset}; give it to Dataset")

@@ -25,6 +25,7 @@ class Collator:
         self._last_id, self._first_id = settings.eos_id, None
         self._mask_id, self._vocab_size = settings.mask_id, settings.vocab_size
         special = [settings.pad_id, settings.eos_id, settings.mask_id]
+        self._row_is_document = bool(manifest and manifest.settings.get("packing") == "truncate")
         if manifest and self._vocab_size is None:
             self._vocab_size = manifest.splits[dataset.split].layout.highest_id + 1
         if tokenizer:
@@ -39,7 +40,7 @@ class Collator:
 
     def _check(self, dataset: Dataset) -> None:
         settings = self._settings
-        marked = self._last_id is not None or self._first_id is not None
+        marked = self._row_is_document or (self._last_id, self._first_id) != (None, None)
         if (settings.position_ids or settings.document_ids) and not marked:
             raise UsageError(f"{dataset} names no token that ends a document; give eos_id")
         if settings.mlm and self._mask_id is None:
@@ -71,7 +72,9 @@ class Collator:
 
     def _document_starts(self, ids: Ints) -> Flags:
         starts = np.ones(ids.shape, bool)
-        if self._last_id is None:
+        if self._row_is_document:
+            starts[:, 1:] = False
+        elif self._last_id is None:
             starts[:, 1:] = ids[:, 1:] == self._first_id
         else:
             starts[:, 1:] = ids[:, :-1] == self._last_id

@@ -1,0 +1,75 @@
+"""The suite that times reading a dataset. It needs no torch, which only wraps the same arrays."""
+
+import itertools
+import statistics
+import tempfile
+import time
+from types import SimpleNamespace
+
+from benchmarks import corpora
+from preshuffle import Dataset
+from preshuffle._loading.cursor import Cursor
+from preshuffle._loading.feed import Feed
+from preshuffle._loading.settings import BatchSettings, OrderSettings, RunSettings
+
+# Streaming is timed on the first batches only: all would take minutes.
+_STREAMED_BATCHES = 16
+_LOOKUPS = 15
+
+
+def _timed(batches):
+    began = time.perf_counter()
+    tokens = sum(batch.size for batch in batches)
+    seconds = time.perf_counter() - began
+    return SimpleNamespace(seconds=seconds, rate=tokens / seconds / 1e6)
+
+
+def _loader(path, shuffle_seed=None, **options):
+    """Yields an epoch's inputs, made as `build_dataloader` makes them without workers."""
+    dataset = Dataset(path)
+    order = OrderSettings(global_batch_size=dataset.batch_size, shuffle_seed=shuffle_seed)
+    feed = Feed(dataset, order, BatchSettings(**options), RunSettings())
+    cursor = Cursor(feed)
+    for batch in cursor.follow(feed[step] for step in cursor):
+        yield batch["input_ids"]
+
+
+def _streamed(path, cache):
+    """Opens the files with `datasets`, which is not timed, and returns their batches as arrays."""
+    import datasets
+
+    files = sorted(map(str, path.glob("data/*.parquet")))
+    rows = datasets.load_dataset(
+        "parquet", data_files=files, split="train", streaming=True, cache_dir=cache
+    )
+    batches = rows.with_format("numpy").iter(Dataset(path).batch_size)
+    return (batch["token_ids"] for batch in itertools.islice(batches, _STREAMED_BATCHES))
+
+
+def _lookup_seconds(path, number):
+    """Times one batch of a dataset just opened, so that the footer's cost is included."""
+    return _timed(map(Dataset(path).batch, [number])).seconds
+
+
+def loading(bench, corpus=corpora.mixed, flags=()):
+    """One loader process beside `datasets`' streaming, and the first batch beside the last."""
+    run = bench.build(corpus(bench.home), *flags, name="loading")
+    path = bench.home / "runs/loading"
+    with tempfile.TemporaryDirectory() as cache:
+        ours, shuffled, masked, theirs = bench.medians(
+            ours=lambda: _timed(_loader(path)),
+            shuffled=lambda: _timed(_loader(path, shuffle_seed=1)),
+            masked=lambda: _timed(itertools.islice(_loader(path, mlm=True, mask_id=1), 16)),
+            theirs=lambda: _timed(_streamed(path, cache)),
+        )
+    bench.record("loader: million tokens/s", ours.rate, at_least=30)
+    bench.record("loader, reshuffled: million tokens/s", shuffled.rate)
+    bench.record("loader, masked LM: million tokens/s", masked.rate)
+    bench.record("datasets, streaming: million tokens/s", theirs.rate)
+    bench.record("loader / datasets", ours.rate / theirs.rate, at_least=3)
+
+    ends = 0, run.manifest.splits["train"].batches - 1
+    rounds = [[_lookup_seconds(path, number) for number in ends] for _ in range(_LOOKUPS)]
+    first, last = map(statistics.median, zip(*rounds, strict=True))
+    bench.record("batch(0): milliseconds", first * 1e3)
+    bench.record("batch(last) / batch(0)", last / first, at_most=1.25)

@@ -1,0 +1,219 @@
+import itertools
+import json
+import pickle
+
+import msgspec
+import numpy as np
+import pytest
+
+from preshuffle import DataError, Dataset, UsageError
+from preshuffle._loading.cursor import Cursor
+from preshuffle._loading.feed import Feed, Step
+from preshuffle._loading.order import reshuffled
+from preshuffle._loading.settings import BatchSettings, OrderSettings, RunSettings
+from tests.corpus import read_rows
+
+MASK = 50_000
+EVERYTHING = {"shuffle_seed": 5, "mlm": True, "mask_id": MASK, "position_ids": True}
+
+
+def feed_of(path, size, split="train", **options):
+    options["global_batch_size"] = size
+    settings = [
+        kind(**{name: options.pop(name) for name in kind.__struct_fields__ if name in options})
+        for kind in (OrderSettings, BatchSettings, RunSettings)
+    ]
+    return Feed(Dataset(path, split, **options), *settings)
+
+
+def batches_of(feed, cursor):
+    """Yields batches, epoch after epoch."""
+    while True:
+        yield from cursor.follow(feed[step] for step in cursor)
+
+
+def train(path, size, steps, world_size=1, state=None, **options):
+    """Returns global batches as lists, and the state after them."""
+    shares = []
+    for rank in range(world_size):
+        feed = feed_of(path, size, rank=rank, world_size=world_size, **options)
+        cursor = Cursor(feed)
+        if state:
+            cursor.load_state_dict(json.loads(state))
+        shares.append(list(itertools.islice(batches_of(feed, cursor), steps)))
+    joined = [
+        {name: np.concatenate([share[name] for share in step]).tolist() for name in step[0]}
+        for step in zip(*shares, strict=True)
+    ]
+    return joined, json.dumps(cursor.state_dict())
+
+
+def unpadded(batch):
+    pairs = zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    return [row[: sum(mask)] for row, mask in pairs]
+
+
+@pytest.mark.parametrize("size", [3, 4, 14])
+@pytest.mark.parametrize("drop_last", [True, False])
+def test_every_epoch_has_the_stored_order_by_default(ragged, size, drop_last):
+    rows = read_rows(ragged)
+    expected = [rows[at : at + size] for at in range(0, len(rows), size)]
+    expected = [batch for batch in expected if len(batch) == size or not drop_last]
+    assert len(Cursor(feed_of(ragged, size, drop_last=drop_last))) == len(expected)
+    batches, _ = train(ragged, size, 2 * len(expected), drop_last=drop_last)
+    assert list(map(unpadded, batches)) == expected * 2
+
+
+@pytest.mark.parametrize(("split", "folder"), [("train", "data"), ("validation", "validation")])
+def test_a_reshuffled_epoch_has_each_row_once(ragged, split, folder):
+    rows = read_rows(ragged, folder)
+    steps = -(-len(rows) // 7)
+    options = {"split": split, "drop_last": False, "shuffle_seed": 0, "shuffle_window": 3}
+    batches, _ = train(ragged, 7, 2 * steps, **options)
+    seen = [row for batch in batches for row in unpadded(batch)]
+    first, second = seen[: len(rows)], seen[len(rows) :]
+    assert sorted(first) == sorted(second) == sorted(rows)
+    assert rows != first != second
+
+
+def test_the_reshuffle_never_changes():
+    # A checkpoint of an earlier release must resume in the same order.
+    pinned = [10, 11, 2, 3, 1, 7, 0, 6, 9, 8, 4, 5, 12]
+    assert reshuffled(np.arange(13), 13, 2, 2, seed=1, epoch=3).tolist() == pinned
+
+
+@pytest.mark.parametrize("name", ["built", "ragged"])
+@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
+def test_resuming_on_other_ranks_gives_the_same_global_batches(request, name, options):
+    path = request.getfixturevalue(name)
+    epoch = Dataset(path).num_rows // 30
+    expected, _ = train(path, 30, epoch + 5, **options)
+    found, state = [], None
+    for steps, world_size in [(3, 2), (epoch - 3, 3), (2, 5), (3, 1)]:
+        batches, state = train(path, 30, steps, world_size, state, num_workers=steps, **options)
+        found += batches
+    assert found == expected
+
+
+def test_resuming_reads_nothing_before_and_may_change_the_batch_size(built, copy):
+    _, state = train(built, 20, 5)
+    (copy / "data/train-000025.parquet").unlink()
+    (batch,), _ = train(copy, 6, 1, state=state)
+    assert batch["input_ids"] == read_rows(built)[100:106]
+
+
+def test_reading_ahead_fetches_later_steps_and_keeps_their_errors_for_them(copy):
+    expected = read_rows(copy)
+    feed = feed_of(copy, 4, read_ahead=2)
+    chunk = (copy / "data/train-000050.parquet").rename(copy / "aside")
+    assert feed[Step(0, 96)]["input_ids"].tolist() == expected[96:100]
+    with pytest.raises(DataError, match="train-000050"):
+        feed[Step(0, 100)]
+    chunk.rename(copy / "data/train-000050.parquet")
+    for each in (feed, pickle.loads(pickle.dumps(feed))):
+        assert each[Step(0, 100)]["input_ids"].tolist() == expected[100:104]
+
+
+def test_a_rank_without_rows_in_the_last_step_gets_padding(built):
+    size = Dataset(built).num_rows - 1
+    first, last = (
+        feed_of(built, size, drop_last=False, rank=rank, world_size=size)[Step(0, size)]
+        for rank in (0, 1)
+    )
+    assert first["input_ids"].tolist() == read_rows(built)[-1:]
+    assert (last["attention_mask"].tolist(), last["labels"].tolist()) == ([[0] * 33], [[-100] * 33])
+
+
+@pytest.mark.parametrize(("name", "multiple"), [("built", 1), ("ragged", 1), ("ragged", 16)])
+def test_padding_and_boundaries_match_a_plain_loop(request, name, multiple):
+    path = request.getfixturevalue(name)
+    options = {"position_ids": True, "document_ids": True, "pad_to_multiple_of": multiple}
+    batches, _ = train(path, 2, 40, pad_id=0, **options)  # 0 is also the EOS.
+    stored = read_rows(path)
+    for number, batch in enumerate(batches):
+        rows = stored[2 * number : 2 * number + 2]
+        width = -(-max(map(len, rows)) // multiple) * multiple
+        for line, row in enumerate(rows):
+            documents = [row[:at].count(0) for at in range(len(row))]
+            positions = [at - documents.index(each) for at, each in enumerate(documents)]
+            spare = width - len(row)
+            assert {key: value[line] for key, value in batch.items()} == {
+                "input_ids": row + [0] * spare,
+                "labels": row + [-100] * spare,
+                "attention_mask": [1] * len(row) + [0] * spare,
+                "position_ids": positions + [0] * spare,
+                "document_ids": documents + [-1] * spare,
+            }
+
+
+def test_a_bos_marks_documents_when_there_is_no_eos(copy):
+    manifest = json.loads((copy / "manifest.json").read_text())
+    manifest["tokenizer"] |= {"prefix": [0], "suffix": []}
+    (copy / "manifest.json").write_bytes(msgspec.json.encode(manifest))
+    batch = feed_of(copy, 100, position_ids=True)[Step(0, 0)]
+    assert ((batch["position_ids"] == 0) == (batch["input_ids"] == 0))[:, 1:].all()
+
+
+def test_masking_follows_the_80_10_10_rule(ragged):
+    size = Dataset(ragged).num_rows
+    plain = feed_of(ragged, size)[Step(0, 0)]
+    feed = feed_of(ragged, size, mlm=True, mlm_probability=0.3, mask_id=MASK)
+    epochs = [feed[Step(epoch, 0)] for epoch in range(10)]
+    ids, labels = (np.stack([each[name] for each in epochs]) for name in ("input_ids", "labels"))
+    original = np.broadcast_to(plain["input_ids"], ids.shape)
+    picked, ordinary = labels != -100, original > 1  # 0 and 1 are the EOS and the padding.
+    assert (ids == original)[~picked].all() and (labels == original)[picked].all()
+    assert not picked[~ordinary].any()
+    assert picked[ordinary].mean() == pytest.approx(0.3, abs=0.01)
+    assert (picked[0] & picked[1])[ordinary[0]].mean() == pytest.approx(0.09, abs=0.01)
+    assert (ids == MASK)[picked].mean() == pytest.approx(0.8, abs=0.01)
+    assert (ids == original)[picked].mean() == pytest.approx(0.1, abs=0.01)
+    drawn = ids[(ids != MASK) & (ids != original)]
+    assert drawn.min() < 100 and 50_100 < drawn.max() <= 50_276
+
+
+def test_a_bare_folder_needs_its_ids_given(built, copy):
+    (copy / "data/train-000025.parquet").unlink()
+    for options, missing in [
+        ({"document_ids": True}, "eos_id"),
+        ({"mlm": True}, "mask_id"),
+        ({"mlm": True, "mask_id": MASK}, "vocab_size"),
+    ]:
+        with pytest.raises(UsageError, match=f"give {missing}"):
+            feed_of(copy / "data", 4, **options)
+    options = {"mlm": True, "mask_id": MASK, "document_ids": True}
+    bare, _ = train(copy / "data", 100, 1, eos_id=0, vocab_size=50_277, **options)
+    assert bare == train(built, 100, 2, **options)[0][1:]
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "message"),
+    [
+        (0, {}, "global_batch_size is 0"),
+        (4.0, {}, "give an integer"),
+        (10**6, {}, "drop_last=False"),
+        (4, {"world_size": 3}, "multiple of the world size"),
+        (4, {"rank": 1}, "below world_size"),
+        (4, {"mlm_probability": 15}, "from 0 to 1"),
+        (4, {"timeout": 0}, "timeout is 0"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(built, size, options, message):
+    with pytest.raises(UsageError, match=message):
+        feed_of(built, size, **options)
+
+
+def test_a_state_of_another_order_is_refused(built, ragged):
+    cursor = Cursor(feed_of(built, 4))
+    for state, message in [
+        (Cursor(feed_of(ragged, 4)).state_dict(), "same dataset"),
+        (Cursor(feed_of(built, 4, shuffle_seed=1)).state_dict(), "same shuffle_seed"),
+        (cursor.state_dict() | {"row": 10**6}, "past the end"),
+        ({"epoch": 1}, "not a loader's state"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            cursor.load_state_dict(state)
+    stale = cursor.follow(cursor)
+    cursor.load_state_dict(cursor.state_dict())
+    with pytest.raises(UsageError, match="during this loop"):
+        next(stale)
