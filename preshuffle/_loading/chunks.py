@@ -10,14 +10,17 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from preshuffle import _storage
-from preshuffle._arrays import offsets
+from preshuffle._arrays import Ints, column, offsets
 from preshuffle._errors import DataError
+from preshuffle._format.layout import token_type
 from preshuffle._format.parquet import MAGIC, ROW_GROUP_CHECKSUMS
+from preshuffle._loading import pages
 from preshuffle._loading.fetching import Fetcher, File
 from preshuffle._loading.rows import Rows
 from preshuffle._storage.reader import Reader
 
 NUMBERS, TOKENS = ("uid", "batch_idx"), "token_ids"
+_COLUMNS = (*NUMBERS, TOKENS)
 _TAIL_SIZE = 8
 
 
@@ -34,54 +37,66 @@ class OpenChunk:
         footer = fetcher.read(file, start, file.size, footer_checksum)
         with self._decoding():
             self._metadata = metadata = pq.read_metadata(pa.BufferReader(footer))
-            self._check_columns(metadata.schema.to_arrow_schema())
+            self._token_type = self._check_columns(metadata.schema.to_arrow_schema())
         counts = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
         self.starts = offsets(np.array(counts, np.int64))
         self.rows = int(self.starts[-1])
         # A tool that rewrites a chunk may copy the checksums, which then no longer hold.
-        ours = (metadata.created_by or "").startswith("preshuffle")
+        ours = metadata.created_by == pages.CREATED_BY
         listed = (metadata.metadata or {}).get(ROW_GROUP_CHECKSUMS, b"") if ours else b""
         self._checksums = dict(enumerate(listed.decode(errors="replace").split()))
 
     def group_of(self, row: int) -> int:
         return int(np.searchsorted(self.starts, row, "right")) - 1
 
-    def read(self, group: int, columns: Sequence[str] = (*NUMBERS, TOKENS)) -> pa.Table:
-        """Returns columns of a row group, from one request."""
-        described = self._metadata.row_group(group)
-        stored = map(described.column, range(described.num_columns))
-        wanted = [each for each in stored if each.path_in_schema.split(".")[0] in columns]
-        starts = [each.dictionary_page_offset or each.data_page_offset for each in wanted]
-        stop = max(s + each.total_compressed_size for s, each in zip(starts, wanted, strict=True))
-        expected = self._checksums.get(group) if len(wanted) == described.num_columns else None
-        data = self._fetcher.read(self._file, min(starts), stop, expected)
+    def read_rows(self, group: int) -> tuple[Ints, Ints, Rows]:
+        """Returns the uids, the batch numbers and the rows of a row group."""
+        if group in self._checksums:
+            _, data = self._fetch(group, _COLUMNS, self._checksums[group])
+            return pages.decode_batch(data, token_type(2**self._token_type.bit_width - 1))
+        table = self.read(group, _COLUMNS)
+        tokens = pc.list_flatten(table[TOKENS])
+        if tokens.null_count:
+            raise self._nulls(group)
+        lengths = pc.list_value_length(table[TOKENS]).to_numpy().astype(np.int64)
+        return column(table, "uid"), column(table, "batch_idx"), Rows(tokens.to_numpy(), lengths)
+
+    def read(self, group: int, columns: Sequence[str]) -> pa.Table:
+        """Returns columns of a row group, whichever tool wrote it."""
+        start, data = self._fetch(group, columns)
         with self._decoding():
-            source = _Excerpt(data, min(starts), self._file.size)
+            source = _Excerpt(data, start, self._file.size)
             file = pq.ParquetFile(source, metadata=self._metadata, pre_buffer=False)
             table = file.read_row_group(group, list(columns), use_threads=False)
         if any(each.null_count for each in table.columns):
             raise self._nulls(group)
         return table
 
-    def rows_of(self, group: int, table: pa.Table) -> Rows:
-        tokens = pc.list_flatten(table[TOKENS])
-        if tokens.null_count:
-            raise self._nulls(group)
-        lengths = pc.list_value_length(table[TOKENS]).to_numpy().astype(np.int64)
-        return Rows(tokens.to_numpy(), lengths)
+    def _fetch(
+        self, group: int, columns: Sequence[str], expected: str | None = None
+    ) -> tuple[int, bytes]:
+        """Returns where the columns start in the file, and their bytes, from one request."""
+        described = self._metadata.row_group(group)
+        stored = map(described.column, range(described.num_columns))
+        wanted = [each for each in stored if each.path_in_schema.split(".")[0] in columns]
+        starts = [each.dictionary_page_offset or each.data_page_offset for each in wanted]
+        stop = max(s + each.total_compressed_size for s, each in zip(starts, wanted, strict=True))
+        return min(starts), self._fetcher.read(self._file, min(starts), stop, expected)
 
     def _nulls(self, group: int) -> DataError:
         return DataError(f"{self.name} has nulls in row group {group}; fill or remove them")
 
-    def _check_columns(self, schema: pa.Schema) -> None:
+    def _check_columns(self, schema: pa.Schema) -> pa.DataType:
+        """Returns the type of a token."""
         types = dict(zip(schema.names, schema.types, strict=True))
         types[TOKENS] = getattr(types.get(TOKENS), "value_type", pa.null())
-        for name in (*NUMBERS, TOKENS):
+        for name in _COLUMNS:
             if not pa.types.is_integer(types.get(name, pa.null())):
                 raise DataError(
                     f"{self.name} has no usable column {name}: a chunk has the integers uid and "
                     f"batch_idx and the list of integers {TOKENS}; move other files elsewhere"
                 )
+        return types[TOKENS]
 
     @contextlib.contextmanager
     def _decoding(self) -> Iterator[None]:

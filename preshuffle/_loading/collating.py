@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from preshuffle._arrays import Ints
 from preshuffle._errors import UsageError
 from preshuffle._loading.dataset import Dataset
-from preshuffle._loading.rows import Rows
+from preshuffle._loading.rows import Rows, pooled
 from preshuffle._loading.settings import BatchSettings
 from preshuffle._planning.order import keyed, mix, salt
 
@@ -57,7 +57,8 @@ class Collator:
         ids = rows.padded(width, self._pad_id, np.int64)
         # From the lengths, never the ids: the padding id is often also the EOS.
         filled = rows.filled(width)
-        batch = {"input_ids": ids, "attention_mask": filled.astype(np.int64)}
+        batch = {"input_ids": ids, "attention_mask": pooled(len(rows), width, np.int64)}
+        batch["attention_mask"][:] = filled
         if settings.position_ids or settings.document_ids:
             starts = self._document_starts(ids)
             if settings.position_ids:

@@ -8,7 +8,6 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from preshuffle._arrays import column
 from preshuffle._errors import DataError
 from preshuffle._loading.catalog import Catalog
 from preshuffle._loading.chunks import OpenChunk
@@ -95,17 +94,15 @@ class RowReader:
         return chunk
 
     def _decode(self, chunk: OpenChunk, group: int, first: int) -> Rows:
-        table = chunk.read(group)
-        places = np.arange(first, first + table.num_rows)
-        due = {
-            "uid": places + self.catalog.uid_shift,
-            "batch_idx": places // self.catalog.batch_size,
-        }
-        for name, expected in due.items():
-            found = column(table, name)
+        uids, batches, rows = chunk.read_rows(group)
+        places = np.arange(first, first + len(rows))
+        for name, found, expected in [
+            ("uid", uids, places + self.catalog.uid_shift),
+            ("batch_idx", batches, places // self.catalog.batch_size),
+        ]:
             for row in np.flatnonzero(found != expected)[:1]:
                 raise DataError(
                     f"{chunk.name} has {name} {found[row]} where {expected[row]} is due; chunks "
                     "must hold consecutive uids, in order, in whole batches of one size"
                 )
-        return chunk.rows_of(group, table)
+        return rows

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from preshuffle._arrays import Ints, Tokens, gather, offsets
@@ -40,12 +41,22 @@ class Rows(msgspec.Struct, frozen=True):
 
     def filled(self, width: int) -> NDArray[np.bool_]:
         """Says which places of `padded` hold a token."""
+        if (self.lengths == width).all():
+            return np.ones((len(self), width), bool)
         return np.arange(width) < self.lengths[:, None]
 
     def padded(self, width: int, pad_id: int, dtype: Any) -> NDArray[Any]:
         """Returns a new array with a line per row, padded on the right."""
+        result = pooled(len(self), width, dtype)
         if (self.lengths == width).all():
-            return self.tokens.astype(dtype).reshape(len(self), width)
-        result = np.full((len(self), width), pad_id, dtype)
-        result[self.filled(width)] = self.tokens
+            result[:] = self.tokens.reshape(result.shape)
+        else:
+            result[:] = pad_id
+            result[self.filled(width)] = self.tokens
         return result
+
+
+def pooled(height: int, width: int, dtype: Any) -> NDArray[Any]:
+    """Like np.empty, but Arrow's pool reuses freed pages, where malloc faults in new ones."""
+    memory = pa.allocate_buffer(height * width * np.dtype(dtype).itemsize)
+    return np.frombuffer(memory, dtype).reshape(height, width)
