@@ -24,8 +24,8 @@ def _write_pairs(folder, pairs, documents):
             write_index(file, tokens.dtype, [lengths], [bounds], documents, documents)
 
 
-def merging(bench, pairs=16, documents=40_000):
-    """A merge of 2 GB beside `cat` of the same files."""
+def merging(bench, pairs=32, documents=40_000):
+    """A merge of 4 GB, enough to outweigh starting Python, beside `cat` of the same files."""
     source = bench.fresh("pairs")
     _write_pairs(source, pairs, documents)
     size = sum(path.stat().st_size for path in source.iterdir())

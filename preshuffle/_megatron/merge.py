@@ -107,15 +107,19 @@ def _find_pairs(given: str, output: str) -> list[str]:
     named = not given.endswith("/") and any(
         _storage.exists(with_suffix(prefix, suffix)) for suffix in _SUFFIXES
     )
-    is_output = _real(prefix) == _real(output)
-    if named and not is_output:
-        return [prefix]
-    # With `--input parts --output-prefix parts`, a second run must still mean the folder.
     folder = _storage.absolute(given)
     names = {name[:-4] for name in _file_names(folder) if name.endswith(_SUFFIXES)}
-    found = [_storage.join(folder, name) for name in sorted(names, key=_natural)]
-    if found := [each for each in found if _real(each) != _real(output)]:
-        return found
+    within = [_storage.join(folder, name) for name in sorted(names, key=_natural)]
+    within = [each for each in within if _real(each) != _real(output)]
+    if named and _real(prefix) != _real(output):
+        if within:
+            raise UsageError(
+                f"--input {_storage.shown(given)} is both a pair and a folder of pairs; add .bin "
+                "or / to say which"
+            )
+        return [prefix]
+    if within:
+        return within
     if named:
         raise UsageError(f"--input {_storage.shown(given)} is the output; choose another prefix")
     raise DataError(
@@ -129,7 +133,7 @@ def _file_names(folder: str) -> list[str]:
         # Unlike `entries`, this shows a broken link, whose pair must not go missing in silence.
         names = os.listdir(folder) if os.path.isdir(folder) else []
     else:
-        names = list(_storage.entries(folder))
+        names = [] if _storage.is_web(folder) else list(_storage.entries(folder))
     return [name for name in names if "/" not in name and not name.startswith(".")]
 
 

@@ -9,7 +9,7 @@ from datatrove.pipeline.tokens import MegatronDocumentTokenizer
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
 from preshuffle._megatron.index import read_index
-from tests.corpus import file_bytes
+from tests.corpus import file_bytes, read_rows
 
 # Documents, which are lists of sequences. The third is empty.
 DOCUMENTS = [[[10, 11, 12]], [[20], [21, 22]], [], [[65_000, 0]]]
@@ -87,3 +87,22 @@ def test_we_read_what_megatron_builds(dtype, tmp_path):
 def test_we_read_what_datatrove_writes(datatrove_pair, documents):
     assert our_sequences(datatrove_pair) == documents
     assert read_index(str(datatrove_pair)).document_count == len(documents)
+
+
+def test_megatron_reads_what_tokenize_writes(succeed, shards, pythia, documents, tmp_path):
+    flags = "--tokenizer", pythia, "--append-eos", "--workers=1"
+    succeed("tokenize", "--input", shards, "--output-prefix", tmp_path / "x", *flags)
+    assert their_sequences(tmp_path / "x") == documents
+
+
+@pytest.mark.parametrize("writer", ["megatron", "datatrove"])
+def test_a_build_takes_every_token_of_their_pairs(
+    writer, succeed, small_flags, documents, datatrove_pair, tmp_path
+):
+    prefix = datatrove_pair
+    if writer == "megatron":
+        prefix = build_pair(tmp_path / "x", [[ids[:1], ids[1:]] for ids in documents])
+    longest = max(map(len, documents))
+    flags = *small_flags, "--packing=truncate", f"--seq-length={longest}", "--batch-size=1"
+    succeed("build", "--input", f"{prefix}.bin", "--output", tmp_path / "out", *flags)
+    assert sorted(read_rows(tmp_path / "out")) == sorted(documents)

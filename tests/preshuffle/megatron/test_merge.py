@@ -69,6 +69,14 @@ def test_the_output_is_replaced_only_if_asked_and_is_never_read(name, parts, cli
     assert read_pair(tmp_path / name) == encoded(JOINED)
 
 
+def test_a_name_that_is_both_a_pair_and_a_folder(parts, cli, tmp_path):
+    write_pair(parts, PARTS[1])
+    output = "--output-prefix", tmp_path / "all"
+    assert "add .bin or /" in cli("merge", "--input", parts, *output)[2]
+    assert cli("merge", "--input", f"{parts}/", f"{parts}.bin", *output)[0] == 0
+    assert read_pair(tmp_path / "all") == encoded(JOINED + PARTS[1])
+
+
 def overlong(parts):
     header = struct.pack("<8s6Q", b"TNTIDX", 1, 1, 1, 1, 1, 2)
     (parts / "p4.idx").write_bytes(header + struct.pack("<7q", 0, 1, 0, 2**31, 2**31, 0, 1))
