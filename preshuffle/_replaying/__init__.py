@@ -1,0 +1,1 @@
+"""Makes a dataset of the rows that GPT-NeoX draws from a .bin/.idx corpus."""
