@@ -1,0 +1,40 @@
+"""Turn raw text files into shuffled JSON Lines.
+
+A document ends at a blank line, and is kept if it has more than 10 characters. A file whose
+extension names no other format is read as plain text. The same files and seed give the same order.
+The flags of PaddleNLP's trans_to_json.py are accepted; docs/migrating.md lists what differs.
+
+examples:
+  preshuffle convert --input raw/ --output corpus.jsonl.zst
+  preshuffle convert --input raw/ --output corpus.jsonl --doc-separator '</doc>' --no-shuffle
+  preshuffle convert --input raw/ --output converted/ --no-merge
+
+Beam's flags, such as --runner, are passed on.
+"""
+
+import time
+from collections.abc import Sequence
+
+from pipeline import _flags
+from pipeline._commands import print_facts
+from preshuffle._converting.settings import ConvertSettings
+
+
+def add_arguments(parser: _flags.Parser) -> None:
+    parser.usage = "%(prog)s --input PATH --output FILE [settings] [Beam's flags]"
+    _flags.add_settings(parser, ConvertSettings)
+
+
+def run(parser: _flags.Parser, arguments: Sequence[str]) -> None:
+    began = time.monotonic()
+    settings, beam_args = _flags.parse_job(parser, ConvertSettings, arguments)
+
+    from pipeline._convert import run_convert
+    from pipeline._display import show_progress
+
+    with show_progress():
+        facts = run_convert(settings, beam_args)
+    if facts is None:
+        print("The job was written down for a later launch; nothing has run yet.")
+    else:
+        print_facts(f"Converted in {time.monotonic() - began:.1f} s.", facts)

@@ -1,0 +1,1 @@
+"""Turns raw text into JSON Lines, shuffled or in input order."""

@@ -1,0 +1,104 @@
+"""What the steps of `tokenize` know, and all that happens before they run."""
+
+import re
+from dataclasses import dataclass
+
+import msgspec
+
+from preshuffle import _options, _storage
+from preshuffle._errors import UsageError
+from preshuffle._filtering.filters import check_fields, prepare_filters
+from preshuffle._format.hashing import checksum
+from preshuffle._megatron.index import strip_suffix
+from preshuffle._megatron.settings import TokenizeSettings
+from preshuffle._reading.shards import Listing, Shard, find_shards
+from preshuffle._segmenting import libraries
+from preshuffle._segmenting.settings import SegmentSettings
+from preshuffle._segmenting.words import VOCABULARY_FILES, Vocabulary
+from preshuffle._tokenizing.resolve import resolve_tokenizer
+from preshuffle._work.claim import Claim, claim_output
+from preshuffle._work.handover import hidden_folder, refuse_existing
+from preshuffle._work.job import Job
+from preshuffle._work.launch import Survey, place_order
+from preshuffle._work.settings import Settings
+
+_EXTENSIONS = re.compile(
+    r"(\.(jsonl?|ndjson|parquet|pq|csv|tsv|txt|text))?(\.(zstd?|gz|gzip|bz2|xz))?$", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairJob(Job):
+    """A job whose blocks become pairs. Its `output` is the hidden folder beside them."""
+
+    pairs: TokenizeSettings
+    prefix: str
+
+
+def output_prefix(settings: TokenizeSettings) -> str:
+    if not settings.output_prefix:
+        raise UsageError("--output-prefix is required: say where to write")
+    return strip_suffix(_storage.absolute(settings.output_prefix))
+
+
+def pair_prefixes(settings: TokenizeSettings, prefix: str, shards: list[Shard]) -> dict[str, str]:
+    """Returns the prefix of the pair that each shard's documents go to, by the shard's name."""
+    if not settings.per_shard:
+        return {shard.name: prefix for shard in shards}
+    key = "_".join(settings.json_keys or settings.text_field).replace("/", "_")
+    level = "sentence" if settings.split_sentences else "document"
+    owners: dict[str, str] = {}
+    for shard in shards:
+        stem = _EXTENSIONS.sub("", shard.name).replace("/", "_")
+        pair = f"{prefix}_{stem}_{key}_{level}"
+        if owners.setdefault(pair, shard.name) != shard.name:
+            raise UsageError(
+                f"{owners[pair]} and {shard.name} would both be written to {pair}; rename one"
+            )
+    return {name: pair for pair, name in owners.items()}
+
+
+def vocabulary_folder(prefix: str) -> str:
+    return f"{prefix}_tokenizer"
+
+
+def launch_pairs(settings: TokenizeSettings, *, local: bool, cores: int) -> PairJob:
+    """Returns a job that is ready to run. The caller holds `handover.claim`."""
+    prefix = output_prefix(settings)
+    hidden = hidden_folder(prefix)
+    step = settings.for_tokenize_step(hidden)
+    versions = libraries.versions(settings)
+    listing = _find_texts(step, prefix)
+    pairs = dict.fromkeys(pair_prefixes(settings, prefix, listing.shards).values())
+    targets = [pair + suffix for pair in pairs for suffix in (".bin", ".idx")]
+    if settings.cn_whole_word_segment:
+        targets += [_storage.join(vocabulary_folder(prefix), name) for name in VOCABULARY_FILES]
+    refuse_existing(targets, settings.overwrite)
+    tokenizer, data = resolve_tokenizer(step, step.tokenizer_engine)
+    if settings.cn_whole_word_segment:
+        highest_id = Vocabulary(tokenizer, data).highest_id
+        tokenizer = msgspec.structs.replace(tokenizer, highest_id=highest_id)
+    filters = prepare_filters(step)
+    check_fields(step, step, listing.shards)
+    survey = Survey(step, listing, tokenizer, data, filters)
+    claim = claim_output(step, lambda _: "holds a dataset", local=local)
+    assert isinstance(claim, Claim)
+    made = survey.make_job(runs=claim.runs, local=local, cores=cores, replaces=None)
+    store = made.store
+    if not settings.takes_text_as_it_is:
+        segmenting = [versions, _options.values(settings, SegmentSettings)]
+        store += "-" + checksum(msgspec.json.encode(segmenting))
+    job = PairJob(**vars(made) | {"store": store}, pairs=settings, prefix=prefix)
+    place_order(job, listing)
+    return job
+
+
+def _find_texts(step: Settings, prefix: str) -> Listing:
+    """Lists the input without any pairs, such as those of an earlier run, that lie among it."""
+    ours = [step.output, vocabulary_folder(prefix), *filter(None, [step.work_dir])]
+    listing = find_shards(step, step, exclude=ours)
+    pairs = {shard.name for shard in listing.shards if strip_suffix(shard.url) != shard.url}
+    texts = [shard for shard in listing.shards if shard.name not in pairs]
+    if not texts:
+        raise UsageError(f"{min(pairs)} is already tokenized; `preshuffle merge` joins such pairs")
+    return Listing(texts, sorted({*listing.passed_over, *pairs}))

@@ -1,0 +1,1 @@
+"""Cuts documents into sentences, and marks the words of Chinese text."""
