@@ -22,6 +22,7 @@ setup(
     install_requires=[
         "apache-beam>=2.77,<3",
         "backports.zstd>=1; python_version < '3.14'",
+        "filelock>=3.13",
         "fsspec>=2025.9",
         "gigatoken>=0.10,<0.11",
         "huggingface-hub>=1",

@@ -5,7 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
-from benchmarks import builds, recipes, tracing
+from benchmarks import builds, loading, recipes, tracing
 from benchmarks.bench import Bench
 from benchmarks.chart import draw_chart
 
@@ -17,6 +17,7 @@ SUITES = {
         builds.startup,
         recipes.recipes,
         tracing.tracing,
+        loading.loading,
         builds.tenfold,
         builds.engines,
         builds.datatrove,

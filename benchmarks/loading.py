@@ -34,16 +34,20 @@ def _loader(path, shuffle_seed=None, **options):
         yield batch["input_ids"]
 
 
-def _streamed(path, cache):
-    """Opens the files with `datasets`, which is not timed, and returns their batches as arrays."""
+def _streamed(path, cache, by_row=False):
+    """Opens the files with `datasets`, which is not timed, and returns their tokens as arrays.
+
+    A DataLoader takes them row by row; `iter(batch_size)` is the fastest way that it offers.
+    """
     import datasets
 
     files = sorted(map(str, path.glob("data/*.parquet")))
     rows = datasets.load_dataset(
         "parquet", data_files=files, split="train", streaming=True, cache_dir=cache
     )
-    batches = rows.with_format("numpy").iter(Dataset(path).batch_size)
-    return (batch["token_ids"] for batch in itertools.islice(batches, _STREAMED_BATCHES))
+    size = Dataset(path).batch_size
+    rows = rows.with_format("numpy").take(_STREAMED_BATCHES * size)
+    return (each["token_ids"] for each in (rows if by_row else rows.iter(size)))
 
 
 def _lookup_seconds(path, number):
@@ -56,17 +60,19 @@ def loading(bench, corpus=corpora.mixed, flags=()):
     run = bench.build(corpus(bench.home), *flags, name="loading")
     path = bench.home / "runs/loading"
     with tempfile.TemporaryDirectory() as cache:
-        ours, shuffled, masked, theirs = bench.medians(
+        ours, shuffled, masked, theirs, by_row = bench.medians(
             ours=lambda: _timed(_loader(path)),
             shuffled=lambda: _timed(_loader(path, shuffle_seed=1)),
             masked=lambda: _timed(itertools.islice(_loader(path, mlm=True, mask_id=1), 16)),
             theirs=lambda: _timed(_streamed(path, cache)),
+            by_row=lambda: _timed(_streamed(path, cache, by_row=True)),
         )
     bench.record("loader: million tokens/s", ours.rate, at_least=30)
     bench.record("loader, reshuffled: million tokens/s", shuffled.rate)
     bench.record("loader, masked LM: million tokens/s", masked.rate)
-    bench.record("datasets, streaming: million tokens/s", theirs.rate)
-    bench.record("loader / datasets", ours.rate / theirs.rate, at_least=3)
+    for way, run_of_theirs in [("rows", by_row), ("whole batches", theirs)]:
+        bench.record(f"datasets, streaming {way}: million tokens/s", run_of_theirs.rate)
+        bench.record(f"loader / datasets, {way}", ours.rate / run_of_theirs.rate, at_least=3)
 
     ends = 0, run.manifest.splits["train"].batches - 1
     rounds = [[_lookup_seconds(path, number) for number in ends] for _ in range(_LOOKUPS)]

@@ -1,6 +1,6 @@
 """Trains a tiny model, stops, resumes from a checkpoint, and gets the losses of an unbroken run.
 
-    pip install 'preshuffle[torch]'
+    pip install '.[torch]'
     python examples/train_resume.py DATASET
 
 DATASET is the output of any `preshuffle build`.

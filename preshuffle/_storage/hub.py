@@ -2,10 +2,9 @@
 
 import contextlib
 import errno
-import io
 import os
-from collections.abc import Callable
-from typing import IO, Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
@@ -13,19 +12,19 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from preshuffle._errors import DataError
 from preshuffle._storage.faults import PassingError, Patience, translated
-from preshuffle._storage.store import Entry, Store, files_under
-from preshuffle._storage.web import ATTEMPTS, QUICK_ATTEMPTS, Download
+from preshuffle._storage.store import Entry, files_under
+from preshuffle._storage.web import ATTEMPTS, QUICK_ATTEMPTS, Web
 
 _T = TypeVar("_T")
 
 
-class Hub(Store):
+class Hub(Web):
     def __init__(self) -> None:
         # The library reads this variable only when it is imported.
         endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
         self.fs: Any = huggingface_hub.HfFileSystem(endpoint=endpoint, skip_instance_cache=True)
 
-    def open_read(self, url: str) -> IO[bytes]:
+    def locate(self, url: str) -> tuple[str, Mapping[str, str]]:
         place = _ask(url, lambda: self.fs.resolve_path(url), ATTEMPTS)
         if not hasattr(place, "repo_id"):
             raise OSError(errno.ENOTSUP, "only the Hub's repositories can be read", url)
@@ -36,7 +35,7 @@ class Hub(Store):
             revision=place.revision,
             endpoint=self.fs.endpoint,
         )
-        return io.BufferedReader(Download(url, address, build_hf_headers()))
+        return address, build_hf_headers()
 
     def stat(self, url: str) -> Entry:
         self.fs.dircache.clear()

@@ -26,8 +26,21 @@ _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(?:(\d+)|\*)")
 
 
 class Web(Store):
+    def locate(self, url: str) -> tuple[str, Mapping[str, str]]:
+        """Returns the address to ask for `url`, and the headers to send."""
+        return url, {}
+
     def open_read(self, url: str) -> IO[bytes]:
-        return io.BufferedReader(Download(url, url, {}))
+        return io.BufferedReader(Download(url, *self.locate(url)))
+
+    def read(self, url: str, start: int, end: int | None) -> bytes:
+        if end is None or end <= start:
+            return super().read(url, start, end)
+        with Download(url, *self.locate(url), only=range(start, end)) as download:
+            pieces = []
+            while piece := download.read(end - download.position):
+                pieces.append(piece)
+            return b"".join(pieces)
 
     def stat(self, url: str) -> Entry:
         # Not HEAD: a signed URL is valid for one method only.
@@ -75,13 +88,19 @@ class Download(Reader):
     """Reads one version of the file at `address`, which errors call `url`.
 
     After a drop it asks for the rest. A server that ignores Range sends all again; what was read
-    before is then compared and passed over.
+    before is then compared and passed over. With `only`, no bytes past that range are asked for.
     """
 
     def __init__(
-        self, url: str, address: str, headers: Mapping[str, str], attempts: int = ATTEMPTS
+        self,
+        url: str,
+        address: str,
+        headers: Mapping[str, str],
+        attempts: int = ATTEMPTS,
+        only: range | None = None,
     ) -> None:
         super().__init__()
+        self.position, self._last = (only[0], str(only[-1])) if only else (0, "")
         self._url, self._address, self._headers = url, address, headers
         self._answer: _Answer | None = None
         self._copy: IO[bytes] | None = None
@@ -138,7 +157,7 @@ class Download(Reader):
 
     def _connect(self) -> _Answer:
         self._hang_up()
-        asked = {"Range": f"bytes={self.position}-", "Accept-Encoding": "identity"}
+        asked = {"Range": f"bytes={self.position}-{self._last}", "Accept-Encoding": "identity"}
         with translated(self._url):
             response = requests.get(
                 self._address, headers={**self._headers, **asked}, stream=True, timeout=_TIMEOUTS

@@ -5,6 +5,7 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import requests
 
 from preshuffle import _storage
 from preshuffle._errors import DataError
@@ -120,3 +121,12 @@ def test_the_hub_is_listed_and_read(hub, revision):
 def test_a_missing_repository_is_explained(hub):
     with pytest.raises(DataError, match=r"no such repository.*HF_TOKEN"):
         list_files("hf://someone/corpus/train", ())
+
+
+def test_a_slice_is_all_that_is_asked_for(web, url, monkeypatch):
+    sent, send = [], requests.Session.send
+    monkeypatch.setattr(
+        requests.Session, "send", lambda *both, **more: sent.append(both[1]) or send(*both, **more)
+    )
+    assert _storage.read(url, 1000, 2000) == DATA[1000:2000]
+    assert [request.headers["Range"] for request in sent] == ["bytes=1000-1999"]
