@@ -67,8 +67,7 @@ class Lot:
         """Returns the kept documents' tokens end to end, and an index row for every record."""
         spec, dropped = self._job.tokenizer, self._columns["dropped"]
         kept = np.flatnonzero([reason is None for reason in dropped])
-        encoder = load_encoder(spec, self._job.tokenizer_url)
-        ids, counts = encoder.encode([self._texts[row] for row in kept.tolist()])
+        ids, counts = self._ids([self._texts[row] for row in kept.tolist()])
         for row in kept[counts == 0].tolist():
             dropped[row] = "no_tokens"
         kept, counts = kept[counts > 0], counts[counts > 0]
@@ -77,6 +76,10 @@ class Lot:
         high, low = content_hashes(self._texts).T
         index = {"hash_high": high, "hash_low": low, "length": lengths, **self._columns}
         return _wrap(ids, counts, self._job), pa.table(index, schema=INDEX_SCHEMA)
+
+    def _ids(self, texts: list[bytes]) -> tuple[Tokens, Ints]:
+        """Returns the ids of the documents end to end, and how many each has."""
+        return load_encoder(self._job.tokenizer, self._job.tokenizer_url).encode(texts)
 
 
 def content_hashes(texts: Iterable[bytes]) -> Keys:
