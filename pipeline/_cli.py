@@ -12,7 +12,21 @@ from pipeline._flags import Parser, nearest
 from preshuffle._errors import PreshuffleError, UsageError, plain_errors
 from preshuffle._terminal import inert
 
-_COMMANDS = ("build", "plan", "verify", "show", "trace", "find", "detokenize", "report")
+_COMMANDS = (
+    "build",
+    "plan",
+    "convert",
+    "tokenize",
+    "replay",
+    "verify",
+    "show",
+    "trace",
+    "find",
+    "detokenize",
+    "report",
+    "merge",
+    "export",
+)
 _INTERRUPTED = 130
 
 
