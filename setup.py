@@ -44,9 +44,11 @@ setup(
         "zstandard>=0.23",
     ],
     extras_require={
+        "chinese": ["jieba>=0.42"],
         "dataflow": ["apache-beam[gcp]", "gcsfs"],
         "gcs": ["gcsfs"],
         "s3": ["s3fs"],
+        "sentences": ["sentencex>=1"],
         "torch": ["torch>=2.2"],
     },
 )

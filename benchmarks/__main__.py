@@ -5,7 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
-from benchmarks import builds, loading, recipes, tracing
+from benchmarks import builds, loading, merging, recipes, replaying, tokenizing, tracing
 from benchmarks.bench import Bench
 from benchmarks.chart import draw_chart
 
@@ -18,6 +18,9 @@ SUITES = {
         recipes.recipes,
         tracing.tracing,
         loading.loading,
+        tokenizing.tokenizing,
+        merging.merging,
+        replaying.replaying,
         builds.tenfold,
         builds.engines,
         builds.datatrove,

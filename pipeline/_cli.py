@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has seen enough. Python would complain again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
-        return _fail("interrupted; run the same command again to resume", _INTERRUPTED)
+        return _fail("interrupted; run the same command again to finish", _INTERRUPTED)
     return 0
 
 

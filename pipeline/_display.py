@@ -13,6 +13,7 @@ from preshuffle._work import progress
 from preshuffle._work.progress import Progress, Stage
 
 _LABELS: dict[Stage, tuple[str, str]] = {
+    "read": ("Reading", "B"),
     "tokenize": ("Tokenizing", "B"),
     "plan": ("Shuffling", " steps"),
     "cut": ("Moving tokens", " tokens"),

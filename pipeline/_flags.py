@@ -97,11 +97,28 @@ def parse_job(parser: Parser, group: type[G], arguments: Sequence[str]) -> tuple
     return group(**values), beam_args + unknown
 
 
+class _ConfigLoader(yaml.BaseLoader):
+    """Leaves values as text, as on the command line: YAML would read shard 010 as the number 8."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        unset = node.style is None and node.value in ("", "~", "null")
+        return None if unset else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value).replace("_", "-")) in seen:
+                line = key.start_mark.line + 1
+                raise yaml.YAMLError(f"line {line} repeats {name!r}; for several values use a list")
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
 def _read_config(path: str, names: list[str]) -> tuple[dict[str, Any], list[str]]:
     from preshuffle import _storage
 
     try:
-        loaded = yaml.safe_load(_storage.read(path))
+        loaded = yaml.load(_storage.read(path), _ConfigLoader)
     except (FileNotFoundError, IsADirectoryError):
         raise UsageError(f"--config {path} is not a file") from None
     except yaml.YAMLError as error:
@@ -121,8 +138,8 @@ def _read_config(path: str, names: list[str]) -> tuple[dict[str, Any], list[str]
 
 
 def _beam_flags(name: str, value: Any) -> list[str]:
-    if isinstance(value, bool):
-        return [f"--{name}"] if value else []
+    if value is None or str(value).lower() in ("true", "false"):
+        return [f"--{name}"] if str(value).lower() == "true" else []
     return [f"--{name}={item}" for item in (value if isinstance(value, list) else [value])]
 
 

@@ -1,17 +1,18 @@
 """What `preshuffle plan` prints."""
 
 import tempfile
+from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline._summary import counted
+from pipeline._summary import counted, source_facts
 from preshuffle._arrays import Tokens, column, gather, offsets
 from preshuffle._errors import DataError
 from preshuffle._planning import packing
-from preshuffle._planning.schedule import count_dropped
+from preshuffle._planning.schedule import MOST_EPOCHS, count_dropped
 from preshuffle._terminal import amount
 from preshuffle._tokenizing.encoder import load_encoder
-from preshuffle._work.estimate import Sample, forecast, take_sample
+from preshuffle._work.estimate import Forecast, Sample, forecast, take_sample
 from preshuffle._work.job import Job
 from preshuffle._work.launch import require_input, take_survey
 from preshuffle._work.settings import Settings
@@ -45,11 +46,28 @@ def preview(settings: Settings) -> tuple[list[tuple[str, str]], str]:
         ("scratch", amount(sample.store_bytes + expected.row_bytes, "B")),
         ("output", amount(expected.row_bytes * sample.compression, "B")),
     ]
+    return [*facts, *_sources(expected), *_warnings(sample, expected, settings)], row
+
+
+def _sources(expected: Forecast) -> list[tuple[str, str]]:
+    total = max(expected.epoch_tokens, 1)
+    passes = {name: each * expected.epochs for name, each in expected.passes.items()}
+    return source_facts({name: (q / total, passes[name]) for name, q in expected.quotas.items()})
+
+
+def _warnings(sample: Sample, expected: Forecast, settings: Settings) -> Iterator[tuple[str, str]]:
     if not expected.batches:
-        facts.append(("warning", "too little for one batch; lower --batch-size or --seq-length"))
+        yield "warning", "too little for one batch; lower --batch-size or --seq-length"
+    if expected.epochs > MOST_EPOCHS:
+        yield "warning", f"a build may have {MOST_EPOCHS:,} epochs; add input or lower --steps"
+    for name in expected.unseen:
+        yield "warning", f"the sample has no source {name!r}, so mixing is left out; check the name"
+    if settings.source_field and not expected.quotas.keys() - {""}:
+        yield "warning", f"the sample has no field {settings.source_field!r}; check --source-field"
+    if settings.id_field and sample.index["id"].null_count == len(sample.index):
+        yield "warning", f"the sample has no field {settings.id_field!r}; check --id-field"
     if settings.dedup != "none":
-        facts.append(("note", "a sample shows few duplicates, so --dedup will leave less"))
-    return facts, row
+        yield "note", "a sample shows few duplicates, so --dedup will leave less"
 
 
 def _first_row(sample: Sample, job: Job) -> Tokens:

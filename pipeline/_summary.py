@@ -7,6 +7,7 @@ from preshuffle._terminal import amount
 
 _MOST_NAMES = 5
 _MOST_SOURCES = 25
+_NOTABLE_MISS = 0.005
 
 
 def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
@@ -25,11 +26,15 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "documents", _listed(counts)
     counts = {"in": tokens.tokens_in, "repeated": tokens.repeated, "written": tokens.written}
     yield "tokens", _listed(counts | {"left over": tokens.left_over, "cut off": tokens.cut_off})
-    if len(manifest.sources) > 1:
-        largest = sorted(manifest.sources.items(), key=lambda each: -each[1].written)
-        for rank, (name, source) in enumerate(largest[:_MOST_SOURCES]):
-            facts = f"{source.achieved_share:6.1%} of tokens, {source.passes:.2f} passes"
-            yield "" if rank else "sources", f"{facts}: {name or '(unnamed)'}"
+    yield from source_facts({n: (s.achieved_share, s.passes) for n, s in manifest.sources.items()})
+    for name, source in manifest.sources.items():
+        mixed = manifest.settings.get("weight") or manifest.settings.get("repeat")
+        if mixed and abs(source.achieved_share - source.asked_share) > _NOTABLE_MISS:
+            shares = f"{source.achieved_share:.1%} of the tokens, not {source.asked_share:.1%}"
+            yield (
+                "warning",
+                f"{name} has {shares}: the run is short for whole documents and batches",
+            )
     if manifest.tokenizer:
         yield "tokenizer", f"{manifest.tokenizer.name} (engine: {manifest.tokenizer.engine})"
     sizes = {file.path: file.size for file in manifest.files}
@@ -44,6 +49,16 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
             f"{amount(sum(sizes[chunk.path] for chunk in layout.chunks()), 'B')}",
         )
     yield "content hash", manifest.content_hash
+
+
+def source_facts(sources: dict[str, tuple[float, float]]) -> list[tuple[str, str]]:
+    """Lists the largest of several sources, given the share and the passes of each."""
+    largest = sorted(sources.items(), key=lambda each: -each[1][0])[:_MOST_SOURCES]
+    lines = [
+        f"{share:6.1%} of tokens, {passes:.2f} passes: {name or '(unnamed)'}"
+        for name, (share, passes) in largest
+    ]
+    return [("" if rank else "sources", line) for rank, line in enumerate(lines) if len(lines) > 1]
 
 
 def counted(count: int, one: str, many: str = "") -> str:

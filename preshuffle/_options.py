@@ -61,7 +61,7 @@ class Option:
 
 
 def _text(value: Any) -> str:
-    # YAML reads `file-numbers: 7` as a number; anything else that is not text is a mistake.
+    # `file_numbers=7` is fair; anything else that is not text is a mistake.
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise TypeError
     return str(value)

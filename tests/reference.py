@@ -114,15 +114,21 @@ def quotas(documents, settings):
     wanted = {name: size * repeat.get(name, 1) for name, size in sizes.items()}
     if weight:
         total = sum(wanted.values())
-        if settings.steps:
-            batches = settings.steps + settings.steps // 50 + 2
-            total = min(total, batches * settings.batch_size * row_length(settings))
         others = sum(tokens for name, tokens in wanted.items() if name not in weight)
         for name, tokens in wanted.items():
             rest = 1 - sum(weight.values())
             wanted[name] = total * (
                 weight[name] if name in weight else rest * tokens / (others or 1)
             )
+    if weight and settings.steps:
+        needed = (settings.steps + settings.steps // 50 + 2) * settings.batch_size
+        counts = Counter(document.source for document in documents)
+        rows = {
+            "concat": sum(wanted.values()) / settings.seq_length,
+            "best-fit": sum(wanted.values()) / row_length(settings),
+            "truncate": sum(wanted[name] * counts[name] / sizes[name] for name in sizes),
+        }[settings.packing]
+        wanted = {name: tokens * min(1, needed / rows) for name, tokens in wanted.items()}
     return {name: int(tokens) for name, tokens in wanted.items()}
 
 

@@ -3,18 +3,26 @@
 from apache_beam.pvalue import PCollection
 
 from preshuffle._work import assemble
+from preshuffle._work.job import DatasetRun
+from preshuffle._work.workers import Step
 from transforms._exchange import Exchange
-from transforms._steps import Inputs, JobTransform, RunStep
+from transforms._steps import DatasetTransform, Inputs, RunStep
 
 
-class AssembleRows(JobTransform):
+class AssembleRows(DatasetTransform):
     """Moves the tokens of `spans` to their rows, given the `census` and the `plan`.
 
     This is the one time that tokens travel. Emits parts, encoded as Parquet row groups.
+    `cut` is the step that reads a block; one for blocks that need no census is given none.
     """
+
+    def __init__(self, job: DatasetRun, cut: Step = assemble.cut_spans) -> None:
+        super().__init__(job)
+        self._cut = cut
 
     def expand(self, inputs: Inputs) -> PCollection:
         job, plan = self._job, inputs["plan"]
-        cut = inputs["spans"] | RunStep(job, assemble.cut_spans, inputs["census"], plan)
+        sides = [inputs["census"], plan] if "census" in inputs else [plan]
+        cut = inputs["spans"] | RunStep(job, self._cut, *sides)
         by_part = cut["parcels"] | Exchange(job, assemble.BY_PART)
         return (by_part | RunStep(job, assemble.assemble_part, plan))["results"]

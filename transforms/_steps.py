@@ -12,7 +12,7 @@ from apache_beam.transforms.window import GlobalWindows
 from preshuffle._errors import plain_errors
 from preshuffle._work import progress
 from preshuffle._work.exchange import Delivery, Parcel
-from preshuffle._work.job import Job
+from preshuffle._work.job import DatasetRun, Job
 from preshuffle._work.run import Run
 from preshuffle._work.workers import Step, find_pool, run_step
 
@@ -27,6 +27,16 @@ class RunTransform(beam.PTransform):
 
     def __init__(self, job: Run) -> None:
         super().__init__()
+        self._job = job
+
+
+class DatasetTransform(beam.PTransform):
+    """A transform that serves any run that writes a dataset, whatever makes its spans."""
+
+    def __init__(self, job: DatasetRun) -> None:
+        super().__init__()
+        if not isinstance(job, DatasetRun):
+            raise TypeError(f"expected a job from pipeline.prepare, not {type(job).__name__}")
         self._job = job
 
 

@@ -4,10 +4,10 @@ import apache_beam as beam
 from apache_beam.pvalue import PCollection
 
 from preshuffle._work.write import write_chunk
-from transforms._steps import Inputs, JobTransform, RunStep
+from transforms._steps import DatasetTransform, Inputs, RunStep
 
 
-class WriteChunks(JobTransform):
+class WriteChunks(DatasetTransform):
     """Joins `parts` into staged Parquet files, given the `plan`, and emits a record of each."""
 
     def expand(self, inputs: Inputs) -> PCollection:

@@ -41,11 +41,6 @@ class ConvertJob(Run):
     def block_bytes(self) -> int:
         return size_in_bytes(self.settings.block_size, self.local)
 
-    def report(self, *, done: int = 0, found: int = 0) -> None:
-        """Shows the bytes read as the progress of the shuffle."""
-        if self.settings.shuffles:
-            progress.report("plan", done=done, found=found)
-
     def target(self, shard_name: str) -> str:
         """Returns the URL of the file that a shard's documents go to."""
         if not self.settings.no_merge:
@@ -100,7 +95,7 @@ def launch_conversion(settings: ConvertSettings, *, local: bool, cores: int) -> 
     _storage.write(job.filters_url, filters)
     tasks = plan_tasks(listing.shards, job.workers, job.block_bytes, [])
     write_order(job, Order(tasks, listing.passed_over))
-    job.report(found=sum(task.size for task in tasks))
+    progress.report("read", found=sum(task.size for task in tasks))
     return job
 
 

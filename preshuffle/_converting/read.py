@@ -14,6 +14,7 @@ from preshuffle._filtering.filters import load_filters
 from preshuffle._planning.order import keyed, salt
 from preshuffle._reading.reader import ShardReader
 from preshuffle._reading.records import Records
+from preshuffle._work import progress
 from preshuffle._work.handover import Tally, add_up
 from preshuffle._work.lots import content_hashes
 from preshuffle._work.tasks import Task
@@ -38,12 +39,12 @@ def read_task(job: ConvertJob, task: Task) -> Iterator[Part | Tally]:
                 yield from _store(job, (number, block), shard.name, tables)
                 block, filled = block + 1, 0
             if (done := (scanned + reader.bytes_read) // task.stripes) - reported >= 2**18:
-                job.report(done=done - reported)
+                progress.report("read", done=done - reported)
                 reported = done
         scanned += shard.size
         if job.settings.no_merge or shard is task.shards[-1]:
             yield from _store(job, (number, block), shard.name, tables)
-    job.report(done=task.size - reported)
+    progress.report("read", done=task.size - reported)
     yield tally
 
 

@@ -13,7 +13,7 @@ import yaml
 
 from preshuffle import _storage
 from preshuffle._format.hashing import checksum
-from preshuffle._format.layout import DETOKENIZED_FOLDER, FOLDERS, SPANS_FOLDER
+from preshuffle._format.layout import DETOKENIZED_FOLDER, DOCUMENTS_FOLDER, FOLDERS
 from preshuffle._format.manifest import Manifest
 from preshuffle._terminal import inert
 
@@ -110,7 +110,7 @@ def _paragraphs(manifest: Manifest) -> Iterator[str]:
     if manifest.has(DETOKENIZED_FOLDER):
         lines.append('texts = load_dataset(path, "detokenized")  # uid, batch_idx, text')
     yield "\n".join(["```python", *lines, "```"])
-    if manifest.has(SPANS_FOLDER):
+    if manifest.has(DOCUMENTS_FOLDER):
         yield (
             "`documents/` says what became of every input record, and `spans/` which document "
             "each token came from. `preshuffle show` and `preshuffle trace` read them."

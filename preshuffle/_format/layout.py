@@ -13,6 +13,7 @@ FOLDERS: dict[Split, str] = {"train": "data", "validation": "validation"}
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER, DOCUMENTS_FOLDER, SPANS_FOLDER = "tokenizer", "documents", "spans"
 DETOKENIZED_FOLDER = "detokenized"
+INDEX_MAPS_FOLDER = "idxmaps-npy"
 # Hidden, so that no reader of the dataset takes scratch files for data.
 SCRATCH_FOLDER = ".preshuffle"
 # By folder, the names that a dataset uses or that a reader's glob would take for its files.

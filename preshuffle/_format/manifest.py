@@ -134,7 +134,10 @@ def find_manifest(dataset: str) -> Manifest | None:
             raise DataError(f"{url} has format version {version}; upgrade preshuffle to read it")
         manifest = msgspec.json.decode(data, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise DataError(f"{url} is damaged or is not a preshuffle manifest ({error})") from None
+        raise DataError(
+            f"{url} is damaged or is not a preshuffle manifest ({error}); restore it, or build "
+            "into another folder"
+        ) from None
     for file in manifest.files:
         # These paths are read, and deleted by --overwrite.
         if {"", ".", ".."} & set(file.path.split("/")):
@@ -147,6 +150,6 @@ def read_manifest(dataset: str) -> Manifest:
     if manifest is None:
         raise DataError(
             f"{dataset} has no {MANIFEST}: it is not a dataset, or its build did not finish; "
-            "run the same build again to resume it"
+            "an interrupted build resumes when run again"
         )
     return manifest

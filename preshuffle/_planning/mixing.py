@@ -107,39 +107,48 @@ def _few(names: list[str]) -> list[str]:
     return names
 
 
-def set_quotas(sizes: Mapping[str, int], settings: RecipeSettings) -> dict[str, int]:
-    """Returns the tokens that each source, of `sizes` tokens, is to give to one epoch."""
-    repeats, weights = settings.repeats, settings.weights
-    _check_names(sizes, repeats, weights)
-    wanted = {name: size * repeats.get(name, Fraction(1)) for name, size in sizes.items()}
-    if weights:
-        total = sum(wanted.values(), Fraction(0))
-        if settings.steps:
-            # A short run drawn from a long epoch would repeat some documents and miss others.
-            batches = settings.steps + settings.steps // 50 + 2
-            total = min(total, Fraction(batches * settings.batch_size * settings.row_length))
-        rest = 1 - sum(weights.values())
-        others = sum(tokens for name, tokens in wanted.items() if name not in weights)
-        if rest > Fraction(1, 1000) and not others:
-            raise UsageError(
-                f"the --weight shares add up to {float(1 - rest):g}, and no other source is there "
-                "to take the rest; make them add up to 1"
-            )
-        wanted = {
-            name: total * weights.get(name, rest * tokens / (others or 1))
-            for name, tokens in wanted.items()
-        }
+def set_quotas(rings: Mapping[str, Ring], settings: RecipeSettings) -> dict[str, int]:
+    """Returns the tokens that each source is to give to one epoch."""
+    check_names(rings, settings)
+    repeats = settings.repeats
+    wanted = {name: ring.size * repeats.get(name, Fraction(1)) for name, ring in rings.items()}
+    if settings.weight:
+        wanted = _reweigh(wanted, settings.weights)
+    if settings.weight and settings.steps:
+        # A short run drawn from a long epoch would repeat some documents and miss others.
+        needed = (settings.steps + settings.steps // 50 + 2) * settings.batch_size
+        rows = sum(tokens * _rows_per_token(rings[n], settings) for n, tokens in wanted.items())
+        if rows > needed:
+            wanted = {name: tokens * needed / rows for name, tokens in wanted.items()}
     for name, tokens in wanted.items():
-        if tokens > MOST_PASSES * sizes[name]:
+        if tokens > MOST_PASSES * rings[name].size:
             raise UsageError(
                 f"source {name!r} would need over {MOST_PASSES:,} passes; lower its --weight"
             )
     return {name: int(tokens) for name, tokens in wanted.items()}
 
 
-def _check_names(found: Iterable[str], *asked: Mapping[str, Fraction]) -> None:
+def _reweigh(sizes: dict[str, Fraction], weights: dict[str, Fraction]) -> dict[str, Fraction]:
+    """Shares out the same total anew. Sources without a weight share the rest by size."""
+    total, rest = sum(sizes.values(), Fraction(0)), 1 - sum(weights.values(), Fraction(0))
+    others = sum(tokens for name, tokens in sizes.items() if name not in weights)
+    if rest > Fraction(1, 1000) and not others:
+        raise UsageError(
+            f"the --weight shares add up to {float(1 - rest):g}, and no other source is there "
+            "to take the rest; make them add up to 1"
+        )
+    return {n: total * weights.get(n, rest * size / (others or 1)) for n, size in sizes.items()}
+
+
+def _rows_per_token(ring: Ring, settings: RecipeSettings) -> Fraction:
+    if settings.packing == "truncate":
+        return Fraction(int(ring.documents.sum()), ring.size)
+    return Fraction(1, settings.stride)
+
+
+def check_names(found: Iterable[str], settings: RecipeSettings) -> None:
     names = sorted(found)
-    for flag, given in zip(["--repeat", "--weight"], asked, strict=True):
+    for flag, given in [("--repeat", settings.repeats), ("--weight", settings.weights)]:
         for name in sorted(given.keys() - set(names)):
             shown = ", ".join(repr(each[:60]) for each in names[:_MOST_NAMES_SHOWN])
             more = " and more" if len(names) > _MOST_NAMES_SHOWN else ""

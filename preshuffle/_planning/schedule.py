@@ -74,7 +74,7 @@ def make_schedule(
         fates = sum((each.dropped for each in found), Counter({"held out": held_out}))
         listed = ", ".join(f"{count:,} {fate}" for fate, count in sorted(fates.items()))
         raise DataError(f"every document was dropped ({listed}); check the input and the filters")
-    quotas = mixing.set_quotas({name: ring.size for name, ring in rings.items()}, settings)
+    quotas = mixing.set_quotas(rings, settings)
     streams = _epochs(rings, quotas, settings)
     if settings.validation_fraction:
         # Its own seed, so that runs with different seeds are judged on the very same rows.
@@ -122,13 +122,14 @@ def too_little(stream: Stream, settings: RecipeSettings) -> DataError:
             f"the {stream.documents:,} held-out documents have {stream.tokens:,} tokens, too few "
             "for one row; raise --validation-fraction"
         )
+    mixed = "after --repeat and --weight, which take whole documents, " * settings.mixes
     if settings.packing == "truncate":
         return DataError(
-            f"the input has {stream.documents:,} documents and one batch needs "
+            f"{mixed}the input has {stream.documents:,} documents and one batch needs "
             f"{settings.batch_size:,}; add input, or lower --batch-size"
         )
     needed = (settings.batch_size - 1) * settings.stride + settings.row_length
     return DataError(
-        f"the input has {stream.tokens:,} tokens and one batch needs {needed:,}; "
+        f"{mixed}the input has {stream.tokens:,} tokens and one batch needs {needed:,}; "
         "add input, or lower --batch-size or --seq-length"
     )

@@ -28,7 +28,10 @@ class RowSettings(Group):
     )
     batch_size: int = option(1024, "Rows in one training step, over all devices.", minimum=1)
     batches_per_chunk: int = option(
-        1000, "Batches in one Parquet file: usually the steps between checkpoints.", minimum=1
+        1000,
+        "Batches in one Parquet file: usually the steps between checkpoints.",
+        minimum=1,
+        maximum=10**9,
     )
     seed: int = option(1234, "Chooses the order of documents and rows.", minimum=0)
     shuffle: Literal["both", "documents", "rows", "none"] = option(
@@ -57,8 +60,11 @@ class RowSettings(Group):
 
     @property
     def row_length(self) -> int:
-        usual = 0 if self.packing == "truncate" else 1
-        return self.seq_length + (usual if self.overlap is None else self.overlap)
+        return self.seq_length + (self.usual_overlap if self.overlap is None else self.overlap)
+
+    @property
+    def usual_overlap(self) -> int:
+        return 0 if self.packing == "truncate" else 1
 
     @property
     def stride(self) -> int:

@@ -1,6 +1,7 @@
 """Decides which files are the shards of a build."""
 
 import collections
+import contextlib
 import glob
 import os
 import re
@@ -9,11 +10,15 @@ from collections.abc import Sequence
 import msgspec
 
 from preshuffle import _storage
-from preshuffle._errors import UsageError
-from preshuffle._reading import names
-from preshuffle._reading.listing import File, list_files
+from preshuffle._errors import DataError, UsageError
+from preshuffle._format.layout import MANIFEST, OWN_PATH
+from preshuffle._format.manifest import find_manifest
+from preshuffle._reading import names, pairs
+from preshuffle._reading.listing import File
 from preshuffle._reading.messages import error_at, listed, printable
 from preshuffle._reading.settings import InputSettings, ReadSettings, parse_file_numbers
+
+_OF_A_DATASET = re.compile(rf"(.+)/(?:{'|'.join(OWN_PATH)})/[^/]+\.(?:parquet|json)")
 
 
 class Shard(msgspec.Struct, frozen=True):
@@ -48,7 +53,7 @@ def find_shards(
     others: set[str] = set()
     for given in settings.input:
         source, path = split_source(given)
-        data, rest = _sort_out(path, _list(path, numbers, tuple(exclude)), read)
+        data, rest = _sort_out(path, _list(path, numbers, tuple(exclude), read), read)
         others.update(rest)
         for file in data if numbers is None else _numbered(path, data, numbers):
             if file.fault:
@@ -86,21 +91,41 @@ def split_source(given: str) -> tuple[str, str]:
     return source, path
 
 
-def _list(path: str, numbers: list[int] | None, exclude: tuple[str, ...]) -> list[File]:
+def _list(
+    path: str, numbers: list[int] | None, exclude: tuple[str, ...], read: ReadSettings
+) -> list[File]:
     paths = [path]
     if numbers and names.is_web(path) and not names.known_format(path, ReadSettings()):
         paths = [_storage.join(path, f"{number:02d}.jsonl.zst") for number in numbers]
     try:
-        return [file for each in paths for file in list_files(each, exclude)]
+        files = [file for each in paths for file in pairs.list_with_partners(each, exclude, read)]
+        return _without_datasets(path, files)
     except (OSError, ImportError, ValueError) as error:
         problem = f"cannot be listed ({error}); check --input"
         raise error_at(names.without_query(path), None, problem) from error
 
 
+def _without_datasets(given: str, files: list[File]) -> list[File]:
+    """Leaves out what builds wrote within the input, unless `given` points into that."""
+    written: set[str] = set()
+    for root in {match[1] for file in files if (match := _OF_A_DATASET.fullmatch(file.url))}:
+        with contextlib.suppress(DataError):  # Some other tool's manifest.json.
+            manifest = find_manifest(root)
+            if manifest and not _storage.absolute(given).startswith(_own_folders(root)):
+                paths = [MANIFEST, "README.md", *(file.path for file in manifest.files)]
+                written.update(_storage.join(root, path) for path in paths)
+    return [file for file in files if file.named or file.url not in written]
+
+
+def _own_folders(root: str) -> tuple[str, ...]:
+    return tuple(_storage.join(root, folder) for folder in OWN_PATH)
+
+
 def _sort_out(path: str, files: list[File], read: ReadSettings) -> tuple[list[File], list[str]]:
     """Returns the files that are data, and the URLs of the rest."""
-    data, rest = [], []
-    for file in files:
+    data, others = pairs.take_pairs(files, read)
+    rest = []
+    for file in others:
         if file.named:
             names.input_format(file.url, read)
         if file.named or (names.known_format(file.url, read) and not names.is_companion(file.url)):
@@ -108,7 +133,9 @@ def _sort_out(path: str, files: list[File], read: ReadSettings) -> tuple[list[Fi
         else:
             rest.append(file.url)
     if not files:
-        raise error_at(_storage.shown(path), None, "no such file, or none outside the output; check --input")
+        raise error_at(
+            _storage.shown(path), None, "no such file, or none outside the output; check --input"
+        )
     if not data:
         found = listed(map(names.base_name, rest), 4)
         problem = f"no data files (found {found}); set --input-format, or name a file with --input"

@@ -1,6 +1,7 @@
 """The steps that move tokens: out of blocks, span by span, and into the rows of a part."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Protocol
 
 import msgspec
 import numpy as np
@@ -23,14 +24,14 @@ from preshuffle._detokenizing.decoder import load_decoder
 from preshuffle._detokenizing.texts import TextPart, write_text_part
 from preshuffle._errors import DataError
 from preshuffle._format.hashing import ChecksumWriter, add_hashes, rows_hash
-from preshuffle._format.layout import Layout
+from preshuffle._format.layout import Layout, Split, token_type
 from preshuffle._format.parquet import RowGroup, encode_batch
 from preshuffle._planning.parts import Parts, plan_parts
 from preshuffle._planning.plan import Plan
 from preshuffle._work import blocks, progress
 from preshuffle._work.census import Census
 from preshuffle._work.exchange import Parcel, send
-from preshuffle._work.job import Job
+from preshuffle._work.job import DatasetRun, Job, size_in_bytes
 from preshuffle._work.tables import to_bytes
 
 BY_PART = "part"
@@ -51,15 +52,30 @@ class EncodedPart(msgspec.Struct, frozen=True, kw_only=True):
     text: TextPart | None = None
 
 
-def parts_of(job: Job, plan: Plan) -> Parts:
-    return plan_parts(plan.layouts, job.part_tokens, fewest=4 * job.workers)
+class Shape(Protocol):
+    """All that assembling and writing need of a plan."""
+
+    @property
+    def layouts(self) -> Mapping[Split, Layout]: ...
+
+
+def parts_of(job: DatasetRun, plan: Shape) -> Parts:
+    width = token_type(plan.layouts["train"].highest_id).itemsize
+    part_tokens = max(1, size_in_bytes(job.part_size, job.local) // width)
+    return plan_parts(plan.layouts, part_tokens, fewest=4 * job.workers)
 
 
 def cut_spans(
     job: Job, block: int, spans: pa.Table, census: Census, plan: Plan
 ) -> Iterator[Parcel]:
-    """Sends the tokens of a block's spans to the parts that hold their rows."""
     tokens = blocks.read_tokens(job.store, census.blocks[block].block, job.token_type)
+    return send_tokens(job, block, tokens, spans, plan)
+
+
+def send_tokens(
+    job: DatasetRun, block: int, tokens: Tokens, spans: pa.Table, plan: Shape
+) -> Iterator[Parcel]:
+    """Sends the tokens of a block's spans to the parts that hold their rows."""
     parts = parts_of(job, plan).holding(column(spans, "split"), column(spans, "uid"))
     # A full order, so that a retry cuts the same parcels.
     order = np.lexsort([column(spans, "position"), column(spans, "uid"), parts])
@@ -73,7 +89,9 @@ def cut_spans(
         progress.report("cut", done=len(cut))
 
 
-def assemble_part(job: Job, part: int, spans: pa.Table, plan: Plan) -> Iterator[EncodedPart]:
+def assemble_part(
+    job: DatasetRun, part: int, spans: pa.Table, plan: Shape
+) -> Iterator[EncodedPart]:
     """Puts a part's spans in their rows, and encodes the rows batch by batch."""
     parts = parts_of(job, plan)
     layout, batches = parts.batches(part)
@@ -93,7 +111,7 @@ def assemble_part(job: Job, part: int, spans: pa.Table, plan: Plan) -> Iterator[
             groups.append(group)
             hashes.append(rows_hash(batch * layout.batch_size, rows, row_lengths))
     text = None
-    if job.settings.detokenized:
+    if isinstance(job, Job) and job.settings.detokenized:
         text = _detokenize(job, f"{url}-text", layout, _batches(tokens, spans, layout, batches))
     progress.report("assemble", done=len(groups))
     yield EncodedPart(

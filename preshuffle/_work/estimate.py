@@ -13,14 +13,18 @@ import zstandard
 from preshuffle import _storage
 from preshuffle._arrays import Tokens, column, with_columns
 from preshuffle._errors import DataError
-from preshuffle._planning.mixing import usable_tokens
+from preshuffle._planning import mixing
+from preshuffle._planning.mixing import Ring
 from preshuffle._planning.schedule import fewest_rows
 from preshuffle._planning.selection import is_kept, select
+from preshuffle._reading.pairs import PairReader, holds_tokens, is_pair_file
 from preshuffle._reading.records import Records
 from preshuffle._reading.shards import Shard
 from preshuffle._terminal import amount
+from preshuffle._work.blocks import INDEX_SCHEMA
 from preshuffle._work.job import Job
 from preshuffle._work.lots import Lot, open_shard
+from preshuffle._work.pretokenized import index_documents
 
 _PROBES = 8
 # Stored bytes that all probes read together (unless they inflate more than eightfold), and the
@@ -54,6 +58,41 @@ class Sample:
 
 
 def take_sample(job: Job, shards: Sequence[Shard]) -> Sample:
+    texts = [shard for shard in shards if not is_pair_file(shard.url, job.settings)]
+    bins = [s for s in shards if is_pair_file(s.url, job.settings) and holds_tokens(s.url)]
+    samples = [_sample_texts(job, texts)] if texts else []
+    for source in sorted({shard.source for shard in bins}):
+        samples += _sample_pairs(job, [shard for shard in bins if shard.source == source])
+    return Sample(
+        sum(sample.stored_bytes for sample in samples),
+        pa.concat_tables(sample.index for sample in samples),
+        np.concatenate([sample.tokens for sample in samples]),
+    )
+
+
+def _sample_pairs(job: Job, bins: Sequence[Shard]) -> Iterator[Sample]:
+    """Lets the start of a .bin stand for it and for those that follow, up to the next probe."""
+    stride = -(-len(bins) // _PROBES)
+    for first in range(0, len(bins), stride):
+        group = bins[first : first + stride]
+        shard = max(group, key=lambda each: each.size)
+        piece = next(iter(PairReader(shard.url, shard.name, job.settings)), None)
+        if piece is None:
+            yield _sample_nothing(job)
+            continue
+        records = piece.parse()
+        ids, index = index_documents(job, records, shard)
+        scale = sum(each.size for each in group) / max(records.tokens.nbytes, 1)
+        index = with_columns(index, scale=np.full(len(index), max(1.0, scale)))
+        yield Sample(records.tokens.nbytes, index, ids)
+
+
+def _sample_nothing(job: Job) -> Sample:
+    index = with_columns(INDEX_SCHEMA.empty_table(), scale=np.zeros(0))
+    return Sample(0, index, np.zeros(0, job.token_type))
+
+
+def _sample_texts(job: Job, shards: Sequence[Shard]) -> Sample:
     """Cuts the shards into stretches of about equal size, and samples the start of each.
 
     A compressed shard cannot be entered in the middle, so a large, sorted one misleads this.
@@ -143,6 +182,11 @@ class Forecast:
     batches: int
     epochs: float
     row_bytes: int
+    # Each source's tokens and passes in an epoch.
+    quotas: dict[str, int]
+    passes: dict[str, float]
+    # Sources that the settings name and the sample lacks. With any, mixing is left out.
+    unseen: list[str]
 
 
 def forecast(sample: Sample, job: Job) -> Forecast:
@@ -151,13 +195,22 @@ def forecast(sample: Sample, job: Job) -> Forecast:
     index = select(
         with_columns(sample.index, document=np.arange(len(sample.index))), settings, special
     )
-    repeats = settings.repeats
-    passes = [float(repeats.get(source, 1)) for source in index["source"].to_pylist()]
-    counts = column(index, "scale") * is_kept(index) * ~column(index, "held_out") * passes
-    documents, tokens = round(counts.sum()), round(counts @ usable_tokens(index, settings))
+    counts = column(index, "scale") * is_kept(index) * ~column(index, "held_out")
+    weighed = counts * mixing.usable_tokens(index, settings)
+    rings = {
+        name: Ring(*np.array([[0], [round(counts[rows].sum())], [round(weighed[rows].sum())]]))
+        for name, rows in mixing.by_source(index).items()
+        if counts[rows].any()
+    }
+    unseen = sorted((settings.repeats | settings.weights).keys() - rings.keys())
+    sizes = {name: ring.size for name, ring in rings.items()}
+    quotas = sizes if unseen else mixing.set_quotas(rings, settings)
+    passes = {name: quotas[name] / size for name, size in sizes.items()}
+    documents = round(sum(ring.documents[0] * passes[name] for name, ring in rings.items()))
+    tokens = sum(quotas.values())
     rows = fewest_rows(documents, tokens, settings)
     batches = settings.steps or rows // settings.batch_size
     row_tokens = tokens / max(rows, 1) * settings.row_length / settings.stride
     row_bytes = batches * settings.batch_size * row_tokens * job.token_type.itemsize
     epochs = batches / max(rows // settings.batch_size, 1)
-    return Forecast(documents, tokens, batches, epochs, int(row_bytes))
+    return Forecast(documents, tokens, batches, epochs, int(row_bytes), quotas, passes, unseen)

@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from preshuffle import _options, _storage
@@ -13,7 +13,7 @@ from preshuffle._planning.plan import Plan
 from preshuffle._planning.schedule import Schedule
 from preshuffle._work import accounts, publish
 from preshuffle._work.arrange import Fates, Packed
-from preshuffle._work.job import Job
+from preshuffle._work.job import DatasetRun, Job
 from preshuffle._work.launch import Order, read_order
 from preshuffle._work.settings import DATA_GROUPS
 from preshuffle._work.staging import stage_bytes
@@ -28,8 +28,13 @@ _LIBRARIES = (
 
 def finish(job: Job, reports: Iterable[Any], schedule: Schedule, plan: Plan) -> str:
     """Takes the reports of all earlier steps, mixed together, and returns the dataset's URL."""
+    return conclude(job, lambda: _draw_up(job, list(reports), schedule, plan))
+
+
+def conclude(job: DatasetRun, draw_up: Callable[[], Manifest]) -> str:
+    """Publishes the dataset, unless an earlier attempt has, and returns its URL."""
     if not publish.resume(job.output, job.run_id):
-        publish.publish(job, _draw_up(job, list(reports), schedule, plan))
+        publish.publish(job, draw_up())
     publish.clear_scratch(job.output, job.runs)
     return job.output
 
@@ -59,7 +64,7 @@ def _draw_up(job: Job, reports: Sequence[Any], schedule: Schedule, plan: Plan) -
         settings=_options.values(job.settings, *DATA_GROUPS),
         tokenizer=job.tokenizer,
         filters_checksum=job.filters_checksum,
-        libraries=_library_versions(),
+        libraries=library_versions(),
         files=sorted(files, key=lambda file: file.path),
         inputs=_inputs(order, tasks),
         passed_over=order.passed_over,
@@ -98,7 +103,7 @@ def _inputs(order: Order, tasks: Sequence[Tokenized]) -> list[InputFile]:
     ]
 
 
-def _library_versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES.split():
         for found in importlib.metadata.distributions(name=name):

@@ -17,7 +17,21 @@ STORES_FOLDER, RUNS_FOLDER = "preshuffle-tokens", "preshuffle-runs"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(Run):
+class DatasetRun(Run):
+    """A run that assembles spans into a dataset and publishes it, wherever they come from."""
+
+    output: str
+    # The build_id of the dataset that this run may replace.
+    replaces: str | None
+    part_size: float | None
+
+    @property
+    def staging(self) -> str:
+        return staging_folder(self.output, self.run_id)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(DatasetRun):
     """A prepared build.
 
     Get one from `pipeline.prepare` and hand it to the transforms; its fields are not public.
@@ -27,15 +41,8 @@ class Job(Run):
     tokenizer: TokenizerSpec
     # Of what the filters took from files: evaluation texts, the code of a user's function.
     filters_checksum: str
-    output: str
     # Blocks and receipts, which later builds may reuse.
     store: str
-    # The build_id of the dataset that this build may replace.
-    replaces: str | None
-
-    @property
-    def staging(self) -> str:
-        return staging_folder(self.output, self.run_id)
 
     @property
     def tokenizer_url(self) -> str:
@@ -48,12 +55,6 @@ class Job(Run):
     @property
     def token_type(self) -> np.dtype[Any]:
         return token_type(self.tokenizer.highest_id)
-
-    @property
-    def part_tokens(self) -> int:
-        return max(
-            1, size_in_bytes(self.settings.part_size, self.local) // self.token_type.itemsize
-        )
 
     def partitions(self, index_rows: int) -> int:
         """Chooses in how many pieces to handle a table of documents or spans."""

@@ -1,7 +1,6 @@
 """All that happens before the pipeline runs: checks, the tokenizer, the list of tasks."""
 
 import os
-import tempfile
 import uuid
 from dataclasses import dataclass
 
@@ -11,20 +10,23 @@ from preshuffle import _options, _storage
 from preshuffle._errors import UsageError
 from preshuffle._filtering.filters import check_fields, prepare_filters
 from preshuffle._format.hashing import checksum
-from preshuffle._format.layout import SCRATCH_FOLDER
-from preshuffle._format.manifest import Manifest, find_manifest
+from preshuffle._format.manifest import Manifest
+from preshuffle._planning.mixing import check_names
 from preshuffle._reading.shards import Listing, Shard, find_shards
 from preshuffle._tokenizing.resolve import resolve_tokenizer
 from preshuffle._tokenizing.spec import TokenizerSpec
 from preshuffle._work import progress, publish, rerun
+from preshuffle._work.claim import claim_output, work_folder
 from preshuffle._work.estimate import refuse_full_disk
-from preshuffle._work.job import RUNS_FOLDER, STORES_FOLDER, Job, size_in_bytes, staging_folder
+from preshuffle._work.job import RUNS_FOLDER, STORES_FOLDER, Job, size_in_bytes
+from preshuffle._work.pretokenized import refuse_text_settings
+from preshuffle._work.run import Run
 from preshuffle._work.settings import BLOCK_GROUPS, Settings
 from preshuffle._work.tasks import Task, plan_tasks
 
 # Raise this when the same input and settings would give other blocks, indexes or receipts.
 _STORE_VERSION = 1
-_BYTES_WORTH_A_PROCESS = 2**20
+BYTES_WORTH_A_PROCESS = 2**20
 
 
 class Order(msgspec.Struct, frozen=True):
@@ -39,11 +41,15 @@ class Order(msgspec.Struct, frozen=True):
         return [shard for task in firsts for shard in task.shards]
 
 
-def read_order(job: Job) -> Order:
+def read_order(job: Run) -> Order:
     return msgspec.msgpack.decode(_storage.read(_order_url(job)), type=Order)
 
 
-def _order_url(job: Job) -> str:
+def write_order(job: Run, order: Order) -> None:
+    _storage.write(_order_url(job), msgspec.msgpack.encode(order))
+
+
+def _order_url(job: Run) -> str:
     return _storage.join(job.scratch, "order")
 
 
@@ -57,10 +63,15 @@ class Survey:
     tokenizer_file: bytes
     filters: bytes
 
+    def difference(self, old: Manifest) -> str | None:
+        output, filters = _storage.absolute(self.settings.output), checksum(self.filters)
+        shards = self.listing.shards
+        return rerun.difference(output, old, self.settings, self.tokenizer, filters, shards)
+
     def make_job(self, *, runs: str, local: bool, cores: int, replaces: str | None) -> Job:
         """Returns a job with a new scratch folder in `runs`, which holds what workers load."""
         settings, run_id = self.settings, uuid.uuid4().hex
-        worth_starting = 1 + sum(s.size for s in self.listing.shards) // _BYTES_WORTH_A_PROCESS
+        worth_starting = 1 + sum(s.size for s in self.listing.shards) // BYTES_WORTH_A_PROCESS
         store = _store_name(settings, self.tokenizer, self.filters)
         job = Job(
             settings=settings,
@@ -68,11 +79,12 @@ class Survey:
             filters_checksum=checksum(self.filters),
             output=_storage.absolute(settings.output),
             run_id=run_id,
-            store=_storage.join(_work_folder(settings), STORES_FOLDER, store),
+            store=_storage.join(work_folder(settings), STORES_FOLDER, store),
             runs=runs,
             local=local,
             workers=settings.workers or min(cores, worth_starting),
             replaces=replaces,
+            part_size=settings.part_size,
         )
         _storage.write(job.tokenizer_url, self.tokenizer_file)
         _storage.write(job.filters_url, self.filters)
@@ -86,8 +98,11 @@ def require_input(settings: Settings) -> None:
 
 def take_survey(settings: Settings) -> Survey:
     """Without `settings.input`, the documents are to come from the caller's own graph."""
-    ours = [_storage.absolute(settings.output), _work_folder(settings)] if settings.output else []
+    ours = [_storage.join(work_folder(settings), name) for name in (STORES_FOLDER, RUNS_FOLDER)]
     listing = find_shards(settings, settings, exclude=ours) if settings.input else Listing([], [])
+    if listing.shards and settings.source_field is None:
+        check_names({shard.source for shard in listing.shards}, settings)
+    refuse_text_settings(settings, listing.shards)
     truncates = settings.packing == "truncate"
     tokenizer, tokenizer_file = resolve_tokenizer(
         settings, settings.tokenizer_engine, own_special_tokens=truncates
@@ -105,49 +120,29 @@ def launch(settings: Settings, *, local: bool, cores: int) -> Job | Manifest:
     `local` says that all workers run on this machine, `cores` how many can run at once. The caller
     holds `rerun.lock_output`.
     """
-    output, work = _storage.absolute(settings.output), _work_folder(settings)
     survey = take_survey(settings)
-    shards = survey.listing.shards
-    publish.resume(output)
-    old = find_manifest(output)
-    rerun.refuse_foreign_files(output, old)
-    runs = _storage.join(work, RUNS_FOLDER, checksum(os.fsencode(output)))
-    if old is not None and not settings.overwrite:
-        filters = checksum(survey.filters)
-        if reason := rerun.difference(output, old, settings, survey.tokenizer, filters, shards):
-            raise UsageError(f"{settings.output} {reason}; pass --overwrite to replace it")
-        rerun.refuse_missing_texts(settings, old)
-        if _storage.is_local(output):
-            publish.clear_scratch(output, runs)
-        return old
-    for folder in {output, work if settings.work_dir else output}:
-        _storage.check_writable(folder)
-    if _storage.is_local(output):
-        # With the lock held, these can only be left from an interrupted run.
-        _storage.remove_tree(runs)
-        _storage.remove_tree(os.path.dirname(staging_folder(output, "any")))
-    if local and not _storage.is_local(work):
-        # Tables are parked on this machine's disk even when the token store is in a bucket.
-        runs = tempfile.mkdtemp(prefix="preshuffle-")
-    job = survey.make_job(
-        runs=runs, local=local, cores=cores, replaces=old.build_id if old else None
-    )
+    claim = claim_output(settings, survey.difference, local=local)
+    if isinstance(claim, Manifest):
+        rerun.refuse_missing_texts(settings, claim)
+        return claim
+    job = survey.make_job(runs=claim.runs, local=local, cores=cores, replaces=claim.replaces)
+    place_order(job, survey.listing)
+    return job
+
+
+def place_order(job: Job, listing: Listing) -> None:
+    """Checks that there is room, and writes down the tasks of the tokenize step."""
+    shards = listing.shards
     try:
         _clear_other_stores(job)
         refuse_full_disk(job, shards)
     except BaseException:
         publish.abandon(job)
         raise
-    block_bytes = size_in_bytes(settings.block_size, job.local)
+    block_bytes = size_in_bytes(job.settings.block_size, job.local)
     tasks = plan_tasks(shards, job.workers, block_bytes, _storage.sizes(job.store))
-    order = Order(tasks, survey.listing.passed_over)
-    _storage.write(_order_url(job), msgspec.msgpack.encode(order))
+    write_order(job, Order(tasks, listing.passed_over))
     progress.report("tokenize", found=sum(task.size for task in tasks))
-    return job
-
-
-def _work_folder(settings: Settings) -> str:
-    return _storage.absolute(settings.work_dir or _storage.join(settings.output, SCRATCH_FOLDER))
 
 
 def _store_name(settings: Settings, tokenizer: TokenizerSpec, filters: bytes) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-Stage = Literal["tokenize", "plan", "cut", "assemble", "write"]
+Stage = Literal["read", "tokenize", "plan", "cut", "assemble", "write"]
 
 
 class Progress(NamedTuple):

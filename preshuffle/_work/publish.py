@@ -15,7 +15,7 @@ from preshuffle._errors import DataError
 from preshuffle._format.card import write_card
 from preshuffle._format.layout import MANIFEST, SCRATCH_FOLDER
 from preshuffle._format.manifest import Manifest, OutputFile, encode_manifest, find_manifest
-from preshuffle._work.job import RUNS_FOLDER, Job, staging_folder
+from preshuffle._work.job import RUNS_FOLDER, DatasetRun, staging_folder
 
 _MOVES_AT_ONCE = 16
 
@@ -31,7 +31,7 @@ def _journal_url(output: str) -> str:
     return _storage.join(output, SCRATCH_FOLDER, "journal.json")
 
 
-def publish(job: Job, manifest: Manifest) -> None:
+def publish(job: DatasetRun, manifest: Manifest) -> None:
     old = find_manifest(job.output)
     taken = DataError(
         f"another build has written to {job.output} meanwhile; choose another --output"
@@ -111,7 +111,7 @@ def clear_scratch(output: str, runs: str) -> None:
     _storage.remove_tree(_storage.join(output, SCRATCH_FOLDER))
 
 
-def abandon(job: Job) -> None:
+def abandon(job: DatasetRun) -> None:
     """Removes what a local run leaves that no later run can use, should it have failed."""
     _storage.remove_tree(job.runs)
     if not _storage.exists(_journal_url(job.output)):

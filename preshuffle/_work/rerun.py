@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from preshuffle import _options, _storage
 from preshuffle._errors import DataError, UsageError
@@ -48,12 +49,24 @@ def refuse_foreign_files(output: str, old: Manifest | None) -> None:
     """Refuses an output in which the dataset would replace, or be mixed with, others' files."""
     ours = {file.path for file in old.files} if old else set()
     for folder, pattern in OWN_PATH.items():
+        _refuse_unusable(output, _storage.join(output, folder))
         for name in _storage.sizes(_storage.join(output, folder)):
             if pattern.fullmatch(name) and f"{folder}/{name}" not in ours:
                 raise UsageError(
-                    f"{_storage.join(output, folder, name)} was not written by a preshuffle build "
-                    "here; move it away or choose another --output"
+                    f"{_storage.join(output, folder, name)} is listed in no manifest.json here, so "
+                    "it may be someone's data; move or delete it, or choose another --output"
                 )
+
+
+def _refuse_unusable(output: str, folder: str) -> None:
+    """Publishing renames files into `folder`, and must not fail halfway."""
+    if not (_storage.is_local(folder) and os.path.lexists(folder)):
+        return
+    if not os.path.isdir(folder) or os.stat(folder).st_dev != os.stat(output).st_dev:
+        raise UsageError(
+            f"{folder} must be a folder on the same disk as {output}; move it away or choose "
+            "another --output"
+        )
 
 
 def refuse_missing_texts(settings: Settings, old: Manifest) -> None:
@@ -76,9 +89,9 @@ def difference(
     asked = _options.values(settings, *DATA_GROUPS)
     defaults = _options.values(Settings(input=settings.input, output=output), *DATA_GROUPS)
     # The same tokenizer under another name or revision gives the same rows.
-    for name in asked.keys() - {"tokenizer", "tokenizer_revision"}:
+    for name in sorted(asked.keys() - {"tokenizer", "tokenizer_revision"}):
         was = old.settings.get(name, defaults[name])
-        if was != asked[name]:
+        if _meaning(name, was, settings) != _meaning(name, asked[name], settings):
             return f"was built with --{name.replace('_', '-')} {was}, not {asked[name]}"
     if old.tokenizer is None or old.tokenizer.hash != tokenizer.hash:
         return "was built with another tokenizer"
@@ -86,16 +99,32 @@ def difference(
         return "was built with other evaluation texts or another filter function"
     if not shards:
         return "holds a finished dataset"
+    return files_difference(output, old, shards)
+
+
+def files_difference(output: str, old: Manifest, shards: Sequence[Shard]) -> str | None:
+    """Says that the dataset was made from other files than `shards`, or has lost its own."""
     if len(old.inputs) != len(shards):
         return f"was built from {len(old.inputs):,} shards, not {len(shards):,}"
     for was_input, shard in zip(old.inputs, shards, strict=True):
         if not _same_input(was_input, shard):
             return f"was built from other input ({shard.name} differs)"
-    present = _storage.sizes(output)
+    present = {
+        f"{folder}/{name}": size
+        for folder in {file.path.partition("/")[0] for file in old.files}
+        for name, size in _storage.sizes(_storage.join(output, folder)).items()
+    }
     for file in old.files:
         if present.get(file.path) != file.size:
             return f"is damaged ({file.path})"
     return None
+
+
+def _meaning(name: str, value: Any, settings: Settings) -> Any:
+    """Looks past spellings that give the same rows."""
+    if name == "overlap" and value is None:
+        return settings.usual_overlap
+    return sorted(value) if name in ("repeat", "weight") else value
 
 
 def _same_input(was: InputFile, shard: Shard) -> bool:

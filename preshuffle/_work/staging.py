@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from preshuffle import _storage
 from preshuffle._format.hashing import ChecksumWriter
 from preshuffle._format.manifest import OutputFile
-from preshuffle._work.job import Job
+from preshuffle._work.job import DatasetRun
 
 
 @contextlib.contextmanager
-def stage(job: Job, path: str) -> Iterator[ChecksumWriter]:
+def stage(job: DatasetRun, path: str) -> Iterator[ChecksumWriter]:
     with _storage.open_write(_storage.join(job.staging, path)) as file:
         yield ChecksumWriter(file)
 
@@ -21,7 +21,7 @@ def staged(path: str, writer: ChecksumWriter, footer_checksum: str | None = None
     )
 
 
-def stage_bytes(job: Job, path: str, data: bytes) -> OutputFile:
+def stage_bytes(job: DatasetRun, path: str, data: bytes) -> OutputFile:
     with stage(job, path) as writer:
         writer.write(data)
     return staged(path, writer)

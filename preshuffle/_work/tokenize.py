@@ -9,11 +9,14 @@ import pyarrow as pa
 from preshuffle import _storage
 from preshuffle._arrays import Tokens
 from preshuffle._filtering.filters import load_filters
+from preshuffle._reading.pairs import PairReader, TokenRecords, is_pair_file
 from preshuffle._reading.records import Records, Reject
+from preshuffle._reading.shards import Shard
 from preshuffle._work import blocks, progress
 from preshuffle._work.blocks import Block, Receipt
 from preshuffle._work.job import Job, size_in_bytes
 from preshuffle._work.lots import Lot, open_shard
+from preshuffle._work.pretokenized import index_documents
 from preshuffle._work.tasks import Task
 
 # Text goes to the tokenizer in lots that fit the CPU's cache, yet dwarf the cost of a call.
@@ -25,12 +28,12 @@ class Tokenized(msgspec.Struct, frozen=True):
     receipt: Receipt
 
 
-def tokenize_task(job: Job, task: Task) -> Iterator[Tokenized]:
+def tokenize_task(job: Job, task: Task, lot: type[Lot] = Lot) -> Iterator[Tokenized]:
     """Stores the task's blocks, unless an earlier run has."""
     url = _storage.join(job.store, task.receipt_name)
     receipt = blocks.find_receipt(url, job.store)
     if receipt is None:
-        receipt = _tokenize_shards(job, task)
+        receipt = _tokenize_shards(job, task, lot)
         blocks.write_receipt(url, receipt)
     else:
         progress.report("tokenize", done=task.size)
@@ -50,16 +53,23 @@ def tokenize_texts(job: Job, texts: list[str]) -> Iterator[Tokenized]:
     yield Tokenized(0, writer.receipt([]))
 
 
-def _tokenize_shards(job: Job, task: Task) -> Receipt:
-    writer = BlockWriter(job, task.name)
+def _tokenize_shards(job: Job, task: Task, lot: type[Lot]) -> Receipt:
+    writer = BlockWriter(job, task.name, lot)
     block_bytes = size_in_bytes(job.settings.block_size, job.local)
     checksums = []
     number = filled = scanned = reported = 0
     for shard in task.shards:
-        reader = open_shard(job, shard)
+        paired = is_pair_file(shard.url, job.settings)
+        reader = (
+            PairReader(shard.url, shard.name, job.settings) if paired else open_shard(job, shard)
+        )
         for piece in reader:
             if number % task.stripes == task.stripe:
-                writer.add(piece.parse(), shard.name, shard.source)
+                records = piece.parse()
+                if isinstance(records, TokenRecords):
+                    writer.add_tokens(records, shard)
+                else:
+                    writer.add(records, shard.name, shard.source)
             filled += piece.size
             if filled >= block_bytes:
                 writer.finish_block(number)
@@ -77,13 +87,13 @@ def _tokenize_shards(job: Job, task: Task) -> Receipt:
 class BlockWriter:
     """Turns records into blocks, and keeps the accounts for their receipt."""
 
-    def __init__(self, job: Job, name: str) -> None:
+    def __init__(self, job: Job, name: str, lot: type[Lot] = Lot) -> None:
         self._job = job
         self._name = name
         self._blocks: list[Block] = []
         self._tokens: list[Tokens] = []
         self._index: list[pa.Table] = []
-        self._lot = Lot(job)
+        self._lot = lot(job)
         self._fields_found: set[str] = set()
         self._records_read = self._split_off = self._repaired = 0
 
@@ -97,6 +107,13 @@ class BlockWriter:
         self._lot.add(records, file, source)
         if self._lot.size >= _LOT_BYTES:
             self._encode_lot()
+
+    def add_tokens(self, records: TokenRecords, shard: Shard) -> None:
+        self._encode_lot()
+        tokens, index = index_documents(self._job, records, shard)
+        self._records_read += len(index)
+        self._tokens.append(tokens)
+        self._index.append(index)
 
     def finish_block(self, number: int) -> None:
         self._encode_lot()
@@ -123,4 +140,4 @@ class BlockWriter:
             tokens, index = self._lot.encode()
             self._tokens.append(tokens)
             self._index.append(index)
-            self._lot = Lot(self._job)
+            self._lot = type(self._lot)(self._job)

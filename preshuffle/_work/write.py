@@ -11,11 +11,10 @@ from preshuffle._format.hashing import add_hashes, checksum
 from preshuffle._format.layout import Layout, Split
 from preshuffle._format.manifest import OutputFile
 from preshuffle._format.parquet import MAGIC, encode_footer
-from preshuffle._planning.plan import Plan
 from preshuffle._work import progress
-from preshuffle._work.assemble import EncodedPart, parts_of
+from preshuffle._work.assemble import EncodedPart, Shape, parts_of
 from preshuffle._work.blocks import read_checked
-from preshuffle._work.job import Job
+from preshuffle._work.job import DatasetRun
 from preshuffle._work.staging import stage, staged
 from preshuffle._work.tables import from_bytes
 
@@ -28,7 +27,7 @@ class WrittenChunk(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def write_chunk(
-    job: Job, keyed: tuple[int, Iterable[EncodedPart]], plan: Plan
+    job: DatasetRun, keyed: tuple[int, Iterable[EncodedPart]], plan: Shape
 ) -> Iterator[WrittenChunk]:
     """Streams the parts into the staging folder, then deletes them."""
     key, parts = keyed[0], sorted(keyed[1], key=lambda part: part.groups[0].batch)
@@ -44,7 +43,7 @@ def write_chunk(
     yield msgspec.json.decode(_storage.read(receipt), type=WrittenChunk)
 
 
-def _join(job: Job, layout: Layout, number: int, parts: list[EncodedPart]) -> WrittenChunk:
+def _join(job: DatasetRun, layout: Layout, number: int, parts: list[EncodedPart]) -> WrittenChunk:
     chunk = layout.chunk(number)
     spans_path = provenance.spans_path(chunk)
     footer = encode_footer(layout, [group for part in parts for group in part.groups])

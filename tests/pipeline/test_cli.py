@@ -128,3 +128,19 @@ def test_the_library_and_help_load_no_heavy_framework(code):
         "; import sys; sys.exit(bool({'apache_beam', 'transformers', 'torch'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", code + check], check=True, capture_output=True)
+
+
+def test_yaml_neither_reinterprets_nor_drops_a_value(cli, texts, places, tmp_path):
+    write_shard(tmp_path / "in/s008.jsonl", texts[:8])
+    write_shard(tmp_path / "in/s010.jsonl", texts)
+    (tmp_path / "run.yaml").write_text("file-numbers: 010\nsteps:\noverwrite: true\n")
+    assert "300 read" in cli("build", "--config", tmp_path / "run.yaml", *places)[1]
+    (tmp_path / "run.yaml").write_text("input: a\ninput: b\n")
+    assert "line 2 repeats 'input'" in cli("build", "--config", tmp_path / "run.yaml")[2]
+
+
+def test_a_missed_share_is_pointed_out(cli, texts, small_flags, tmp_path):
+    inputs = {"short": texts, "long": ["word " * 20_000]}
+    flags = [f"--input={n}={write_shard(tmp_path / f'{n}.jsonl', t)}" for n, t in inputs.items()]
+    flags += ["--weight=long=0.3", "--steps=20", "--output", tmp_path / "out"]
+    assert "long has 0.0% of the tokens, not 30.0%" in cli("build", *flags, *small_flags)[1]

@@ -86,7 +86,7 @@ def stalled(shards, small_flags, tmp_path):
     ("victim", "status", "message"),
     [
         ("launcher", -signal.SIGKILL, None),
-        ("group", 130, "preshuffle: interrupted; run the same command again to resume\n"),
+        ("group", 130, "preshuffle: interrupted; run the same command again to finish\n"),
         ("worker", 1, "preshuffle: a worker process was killed"),
     ],
 )

@@ -38,3 +38,17 @@ def test_a_part_of_a_large_input_is_scaled_up(cli, small_flags, tmp_path):
 def test_a_mistake_shows_before_any_build(cli, shards, small_flags):
     status, _, error = cli("plan", "--input", shards, *small_flags, "--text-field=body")
     assert status == 1 and 'no "body" field' in error
+
+
+def test_mixing_is_foreseen_and_checked(cli, texts, small_flags, tmp_path):
+    inputs = {"a": texts[:30], "b": texts[30:]}
+    flags = [f"--input={n}={write_shard(tmp_path / f'{n}.jsonl', t)}" for n, t in inputs.items()]
+    assert re.search(
+        r"50.0% of tokens, [45]\.\d\d passes: a",
+        cli("plan", *flags, *small_flags, "--weight=a=0.5")[1],
+    )
+    assert "no source is named 'c'" in cli("plan", *flags, *small_flags, "--weight=c=0.5")[2]
+    assert (
+        "no source 'c'"
+        in cli("plan", *flags, *small_flags, "--weight=c=0.5", "--source-field=x")[1]
+    )

@@ -88,8 +88,25 @@ def test_a_kept_work_folder_spares_tokenizing(shards, texts, settings_for, tmp_p
     assert {path: time for path, time in modified(work).items() if path.is_file()} == stored != {}
 
 
-def test_an_output_inside_the_input_folder_is_not_read(shards, settings_for):
-    first = pipeline.build(settings_for(output=shards / "out"))
-    assert (
-        pipeline.build(settings_for(output=shards / "out", overwrite=True)).inputs == first.inputs
-    )
+@pytest.mark.parametrize("pattern", ["", "**/*"])
+def test_inputs_are_read_and_outputs_are_not_wherever_they_lie(
+    texts, settings_for, tmp_path, pattern
+):
+    source = tmp_path / "in"
+    write_shard(source / "data/a.jsonl", texts[:100])
+    write_shard(source / "work/b.jsonl", texts[100:])
+    for output in [source, source / "seed1", source / "seed2", source]:
+        places = {"input": source / pattern, "output": output, "work_dir": source / "work"}
+        manifest = pipeline.build(settings_for(**places, overwrite=True))
+        assert [file.name for file in manifest.inputs] == ["data/a.jsonl", "work/b.jsonl"]
+
+
+def test_another_spelling_is_the_same_build(out, settings_for):
+    assert pipeline.build(settings_for(overlap=1)) == preshuffle.verify(out)
+
+
+def test_a_file_in_the_place_of_a_folder_is_refused_before_anything_moves(out, settings_for):
+    (out / "validation").write_text("notes")
+    with pytest.raises(preshuffle.UsageError, match="validation must be a folder"):
+        pipeline.build(settings_for(overwrite=True, validation_fraction=0.2))
+    preshuffle.verify(out)
