@@ -13,12 +13,10 @@ examples:
 An interrupted build resumes when run again. Beam's flags, such as --runner, are passed on.
 """
 
-import time
 from collections.abc import Sequence
 
 from pipeline import _flags
-from pipeline._commands import print_facts
-from preshuffle._terminal import inert
+from pipeline._commands import write_dataset
 from preshuffle._work.settings import Settings
 
 
@@ -28,22 +26,8 @@ def add_arguments(parser: _flags.Parser) -> None:
 
 
 def run(parser: _flags.Parser, arguments: Sequence[str]) -> None:
-    began = time.monotonic()
     settings, beam_args = _flags.parse_job(parser, Settings, arguments)
 
     from pipeline._build import run_build
-    from pipeline._display import show_progress
-    from pipeline._summary import summarize
-    from preshuffle._format.card import card_advice
 
-    with show_progress():
-        manifest, already_built = run_build(settings, beam_args)
-    if manifest is None:
-        print("The job was written down for a later launch; nothing has run yet.")
-    elif already_built:
-        print_facts(f"{settings.output} is already built: nothing to do.", summarize(manifest))
-    else:
-        seconds = time.monotonic() - began
-        print_facts(f"Built {settings.output} in {seconds:.1f} s.", summarize(manifest))
-        if advice := card_advice(settings.output, manifest):
-            print(inert(advice))
+    write_dataset(settings.output, lambda: run_build(settings, beam_args))

@@ -12,11 +12,10 @@ examples:
 Beam's flags, such as --runner, are passed on.
 """
 
-import time
 from collections.abc import Sequence
 
 from pipeline import _flags
-from pipeline._commands import print_facts
+from pipeline._commands import write_files
 from preshuffle._converting.settings import ConvertSettings
 
 
@@ -26,15 +25,8 @@ def add_arguments(parser: _flags.Parser) -> None:
 
 
 def run(parser: _flags.Parser, arguments: Sequence[str]) -> None:
-    began = time.monotonic()
     settings, beam_args = _flags.parse_job(parser, ConvertSettings, arguments)
 
     from pipeline._convert import run_convert
-    from pipeline._display import show_progress
 
-    with show_progress():
-        facts = run_convert(settings, beam_args)
-    if facts is None:
-        print("The job was written down for a later launch; nothing has run yet.")
-    else:
-        print_facts(f"Converted in {time.monotonic() - began:.1f} s.", facts)
+    write_files(settings.output, lambda: run_convert(settings, beam_args))

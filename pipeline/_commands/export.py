@@ -13,7 +13,7 @@ Beam's flags, such as --runner, are passed on.
 from collections.abc import Sequence
 
 from pipeline import _flags
-from pipeline._commands import print_facts
+from pipeline._commands import NOT_RUN, print_facts
 from preshuffle._exporting.settings import ExportSettings
 
 
@@ -29,13 +29,13 @@ def run(parser: _flags.Parser, arguments: Sequence[str]) -> None:
 
     from pipeline._display import show_progress
     from pipeline._export import run_export
-    from preshuffle._megatron.index import strip_suffix
+    from preshuffle._megatron.names import strip_suffix
     from preshuffle._storage import shown
 
     with show_progress():
         job = run_export(dataset, settings, beam_args)
     if job is None:
-        print("The job was written down for a later launch; nothing has run yet.")
+        print(NOT_RUN)
         return
     if settings.format == "mds":
         output, files = shown(settings.output), f"index.json and {job.parts:,} .mds"

@@ -50,8 +50,8 @@ def run(parser: _flags.Parser, arguments: Sequence[str]) -> None:
     _flags.parse(parser, arguments)
     settings, _ = _flags.parse_job(parser, MergeSettings, arguments)
 
-    from preshuffle._megatron.index import strip_suffix
     from preshuffle._megatron.merge import merge
+    from preshuffle._megatron.names import strip_suffix
     from preshuffle._storage import shown
 
     pairs = merge(settings.input, settings.output_prefix, settings.data_impl, settings.overwrite)

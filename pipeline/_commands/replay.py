@@ -11,11 +11,10 @@ examples:
 Beam's flags, such as --runner, are passed on.
 """
 
-import time
 from collections.abc import Sequence
 
 from pipeline import _flags
-from pipeline._commands import print_facts
+from pipeline._commands import write_dataset
 from preshuffle._replaying.settings import ReplaySettings
 
 
@@ -25,19 +24,8 @@ def add_arguments(parser: _flags.Parser) -> None:
 
 
 def run(parser: _flags.Parser, arguments: Sequence[str]) -> None:
-    began = time.monotonic()
     settings, beam_args = _flags.parse_job(parser, ReplaySettings, arguments)
 
-    from pipeline._display import show_progress
     from pipeline._replay import run_replay
-    from pipeline._summary import summarize
 
-    with show_progress():
-        manifest, already_built = run_replay(settings, beam_args)
-    if manifest is None:
-        print("The job was written down for a later launch; nothing has run yet.")
-    elif already_built:
-        print_facts(f"{settings.output} is already built: nothing to do.", summarize(manifest))
-    else:
-        seconds = time.monotonic() - began
-        print_facts(f"Built {settings.output} in {seconds:.1f} s.", summarize(manifest))
+    write_dataset(settings.output, lambda: run_replay(settings, beam_args))

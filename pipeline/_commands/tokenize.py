@@ -14,11 +14,10 @@ examples:
 An interrupted run resumes when run again. Beam's flags, such as --runner, are passed on.
 """
 
-import time
 from collections.abc import Sequence
 
 from pipeline import _flags
-from pipeline._commands import print_facts
+from pipeline._commands import write_files
 from preshuffle._megatron.settings import TokenizeSettings
 
 
@@ -28,15 +27,8 @@ def add_arguments(parser: _flags.Parser) -> None:
 
 
 def run(parser: _flags.Parser, arguments: Sequence[str]) -> None:
-    began = time.monotonic()
     settings, beam_args = _flags.parse_job(parser, TokenizeSettings, arguments)
 
-    from pipeline._display import show_progress
     from pipeline._tokenize import run_tokenize
 
-    with show_progress():
-        facts = run_tokenize(settings, beam_args)
-    if facts is None:
-        print("The job was written down for a later launch; nothing has run yet.")
-    else:
-        print_facts(f"Wrote {settings.output_prefix} in {time.monotonic() - began:.1f} s.", facts)
+    write_files(settings.output_prefix, lambda: run_tokenize(settings, beam_args))

@@ -12,7 +12,7 @@ from preshuffle._converting.settings import ConvertSettings
 from preshuffle._errors import UsageError
 from preshuffle._filtering.filters import check_fields, prepare_filters
 from preshuffle._format.layout import SCRATCH_FOLDER
-from preshuffle._megatron.index import strip_suffix
+from preshuffle._megatron.names import strip_suffix
 from preshuffle._reading import names
 from preshuffle._reading.shards import Listing, Shard, find_shards
 from preshuffle._work import progress

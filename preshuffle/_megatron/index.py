@@ -22,6 +22,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from preshuffle import _storage as storage
 from preshuffle._errors import DataError
+from preshuffle._megatron.names import with_suffix
 
 Impl = Literal["mmap", "lazy"]
 Integers = NDArray[np.integer[Any]]
@@ -87,18 +88,6 @@ class Index:
         if self.stored_documents is None:
             return np.arange(*entries.indices(self.sequence_count + 1))
         return self.stored_documents[entries]
-
-
-def strip_suffix(path: str) -> str:
-    """Returns the prefix P of the pair that is named as P, P.bin or P.idx."""
-    name, mark, query = _split_query(path)
-    return (name[:-4] if name.endswith((".bin", ".idx")) else name) + mark + query
-
-
-def with_suffix(prefix: str, suffix: str) -> str:
-    """Returns the URL of one file of a pair. A web URL keeps its query."""
-    name, mark, query = _split_query(prefix)
-    return name + suffix + mark + query
 
 
 def megatron_dtype(highest_id: int) -> np.dtype[Any]:
@@ -181,10 +170,6 @@ def _damaged(problem: str) -> _FormatError:
 
 def _unpaired(url: str) -> DataError:
     return DataError(f"{storage.shown(url)}: no such file; a pair needs both its .bin and .idx")
-
-
-def _split_query(url: str) -> tuple[str, str, str]:
-    return url.partition("?") if storage.is_web(url) else (url, "", "")
 
 
 def _load(url: str) -> bytes | mmap.mmap:

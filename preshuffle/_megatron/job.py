@@ -9,7 +9,7 @@ from preshuffle import _options, _storage
 from preshuffle._errors import UsageError
 from preshuffle._filtering.filters import check_fields, prepare_filters
 from preshuffle._format.hashing import checksum
-from preshuffle._megatron.index import strip_suffix
+from preshuffle._megatron.names import strip_suffix
 from preshuffle._megatron.settings import TokenizeSettings
 from preshuffle._reading.shards import Listing, Shard, find_shards
 from preshuffle._segmenting import libraries

@@ -10,16 +10,8 @@ import numpy as np
 
 from preshuffle import _storage
 from preshuffle._errors import DataError, UsageError
-from preshuffle._megatron.index import (
-    MAX_LENGTH,
-    Impl,
-    Integers,
-    read_index,
-    steps,
-    strip_suffix,
-    with_suffix,
-    write_index,
-)
+from preshuffle._megatron.index import MAX_LENGTH, Impl, Integers, read_index, steps, write_index
+from preshuffle._megatron.names import strip_suffix, with_suffix
 
 _SUFFIXES = (".bin", ".idx")
 _BYTES_PER_READ = 16 << 20

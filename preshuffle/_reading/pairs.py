@@ -10,7 +10,8 @@ import xxhash
 from preshuffle import _storage
 from preshuffle._arrays import Ints, Tokens, slices_by_weight
 from preshuffle._errors import DataError
-from preshuffle._megatron.index import Index, read_index, steps, strip_suffix, with_suffix
+from preshuffle._megatron.index import Index, read_index, steps
+from preshuffle._megatron.names import strip_suffix, with_suffix
 from preshuffle._reading import names
 from preshuffle._reading.listing import File, list_files
 from preshuffle._reading.messages import error_at, too_long

@@ -9,7 +9,8 @@ import numpy as np
 from preshuffle import _storage
 from preshuffle._arrays import Tokens
 from preshuffle._errors import DataError
-from preshuffle._megatron.index import Index, read_index, strip_suffix, with_suffix
+from preshuffle._megatron.index import Index, read_index
+from preshuffle._megatron.names import strip_suffix, with_suffix
 from preshuffle._reading.messages import error_at, printable
 from preshuffle._reading.names import base_name
 from preshuffle._reading.shards import Shard

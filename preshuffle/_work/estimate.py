@@ -1,8 +1,5 @@
 """Sizes up a build from a sample of its input."""
 
-import os
-import shutil
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,9 +7,7 @@ import numpy as np
 import pyarrow as pa
 import zstandard
 
-from preshuffle import _storage
 from preshuffle._arrays import Tokens, column, with_columns
-from preshuffle._errors import DataError
 from preshuffle._planning import mixing
 from preshuffle._planning.mixing import Ring
 from preshuffle._planning.schedule import fewest_rows
@@ -20,7 +15,6 @@ from preshuffle._planning.selection import is_kept, select
 from preshuffle._reading.pairs import PairReader, holds_tokens, is_pair_file
 from preshuffle._reading.records import Records
 from preshuffle._reading.shards import Shard
-from preshuffle._terminal import amount
 from preshuffle._work.blocks import INDEX_SCHEMA
 from preshuffle._work.job import Job
 from preshuffle._work.lots import Lot, open_shard
@@ -31,10 +25,6 @@ _PROBES = 8
 # share of that which is tokenized.
 _SCANNED_BYTES = 64 * 2**20
 _TOKENIZED_BYTES = 4 * 2**20
-# No ordinary text gives more bytes of tokens than this for a stored byte.
-_MOST_TOKEN_BYTES_PER_BYTE = 50
-# A sample can be off. "Cannot fit" means: not even if the corpus is this much smaller.
-_DOUBT = 0.75
 
 
 @dataclass(frozen=True)
@@ -139,40 +129,6 @@ def _every(stride: int, records: Records) -> Records:
         whole=records.whole and records.whole[::stride],
         rejects=records.rejects[::stride],
     )
-
-
-def refuse_full_disk(job: Job, shards: Sequence[Shard]) -> None:
-    """Raises DataError if the scratch files or the dataset clearly cannot fit on a local disk."""
-    places = {
-        url: _existing(url)
-        for url in (job.scratch, job.store, job.output)
-        if _storage.is_local(url)
-    }
-    devices = {url: os.stat(folder).st_dev for url, folder in places.items()}
-    free = {url: shutil.disk_usage(folder).free for url, folder in places.items()}
-    most = 2 * _MOST_TOKEN_BYTES_PER_BYTE * sum(shard.size for shard in shards)
-    if all(most <= space for space in free.values()):
-        return
-    sample = take_sample(job, shards)
-    rows = forecast(sample, job).row_bytes
-    blocks = max(0, sample.store_bytes - sum(_storage.sizes(job.store).values()))
-    # The tokens in transit are gone by the time that the chunks are written.
-    for later, size in [(job.scratch, rows), (job.output, int(rows * sample.compression))]:
-        needs = Counter[int | None]({devices.get(job.store): blocks})
-        needs[devices.get(later)] += size
-        for url, device in devices.items():
-            if _DOUBT * needs[device] > free[url]:
-                raise DataError(
-                    f"this build needs about {amount(needs[device], 'B')} on the disk of "
-                    f"{places[url]}, which has {amount(free[url], 'B')} free; set --work-dir or "
-                    "--output to a larger disk"
-                )
-
-
-def _existing(path: str) -> str:
-    while not os.path.exists(path):
-        path = os.path.dirname(path)
-    return path
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from preshuffle._tokenizing.resolve import resolve_tokenizer
 from preshuffle._tokenizing.spec import TokenizerSpec
 from preshuffle._work import progress, publish, rerun
 from preshuffle._work.claim import claim_output, work_folder
-from preshuffle._work.estimate import refuse_full_disk
 from preshuffle._work.job import RUNS_FOLDER, STORES_FOLDER, Job, size_in_bytes
 from preshuffle._work.pretokenized import refuse_text_settings
+from preshuffle._work.room import refuse_full_disk
 from preshuffle._work.run import Run
 from preshuffle._work.settings import BLOCK_GROUPS, Settings
 from preshuffle._work.tasks import Task, plan_tasks

@@ -1,0 +1,26 @@
+"""Datasets written by earlier releases keep opening. Never rebuild the files in stored/."""
+
+import json
+from pathlib import Path
+
+import preshuffle
+
+V1 = Path(__file__).parent / "stored/v1"
+
+
+def test_version_1_verifies_and_reads():
+    assert preshuffle.verify(V1).content_hash == "48ef6932406dd9c5422621fee56d6ee0"
+    dataset = preshuffle.Dataset(V1)
+    assert [dataset.batch(i).tolist() for i in range(dataset.num_batches)] == [
+        [[9, 10, 1, 3, 10], [4, 6, 1, 3, 9]],
+        [[10, 11, 2, 4, 1], [1, 2, 10, 6, 11]],
+        [[9, 10, 1, 2, 4], [8, 5, 1, 3, 9]],
+    ]
+    assert preshuffle.Dataset(V1, "validation").num_rows == 3
+
+
+def test_version_1_answers_questions(cli):
+    assert "a.jsonl" in cli("show", V1, "--uid", 0)[1]
+    assert "empty_text" in json.dumps(
+        json.loads(cli("trace", V1, "--line", "a.jsonl:3", "--json")[1])
+    )
