@@ -29,7 +29,7 @@ class _Page(msgspec.Struct, frozen=True):
 def decode_batch(data: bytes, dtype: np.dtype[np.integer]) -> tuple[Ints, Ints, Rows]:
     """Returns the uids, the batch numbers and the rows of one row group."""
     pages = _data_pages(memoryview(data))
-    uids, batches = (_last_values(next(pages), np.dtype("<i8")) for _ in range(2))
+    uids, batches = (_last_values(next(pages), np.dtype("<i8")).view(np.int64) for _ in range(2))
     tokens, lengths = [], []
     for page in pages:
         # Indices into the identity dictionary come in eights.

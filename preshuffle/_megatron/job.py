@@ -1,7 +1,7 @@
 """What the steps of `tokenize` know, and all that happens before they run."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -16,7 +16,7 @@ from preshuffle._segmenting import libraries
 from preshuffle._segmenting.settings import SegmentSettings
 from preshuffle._segmenting.words import VOCABULARY_FILES, Vocabulary
 from preshuffle._tokenizing.resolve import resolve_tokenizer
-from preshuffle._work.claim import Claim, claim_output
+from preshuffle._work.claim import Claim, claim_output, scratch_folders
 from preshuffle._work.handover import hidden_folder, refuse_existing
 from preshuffle._work.job import Job
 from preshuffle._work.launch import Survey, place_order
@@ -88,14 +88,14 @@ def launch_pairs(settings: TokenizeSettings, *, local: bool, cores: int) -> Pair
     if not settings.takes_text_as_it_is:
         segmenting = [versions, _options.values(settings, SegmentSettings)]
         store += "-" + checksum(msgspec.json.encode(segmenting))
-    job = PairJob(**vars(made) | {"store": store}, pairs=settings, prefix=prefix)
+    job = PairJob(**vars(replace(made, store=store)), pairs=settings, prefix=prefix)
     place_order(job, listing)
     return job
 
 
 def _find_texts(step: Settings, prefix: str) -> Listing:
     """Lists the input without any pairs, such as those of an earlier run, that lie among it."""
-    ours = [step.output, vocabulary_folder(prefix), *filter(None, [step.work_dir])]
+    ours = [step.output, vocabulary_folder(prefix), *scratch_folders(step)]
     listing = find_shards(step, step, exclude=ours)
     pairs = {shard.name for shard in listing.shards if strip_suffix(shard.url) != shard.url}
     texts = [shard for shard in listing.shards if shard.name not in pairs]

@@ -15,7 +15,8 @@ def select(index: pa.Table, settings: RecipeSettings, special_tokens: int) -> pa
 
     More are `dropped`, and each has its `copy` number and says whether it is `held_out`.
     """
-    own_tokens = column(index, "length") - special_tokens
+    # A document from a .bin need not have the special tokens.
+    own_tokens = np.maximum(column(index, "length") - special_tokens, 0)
     index = drop(index, own_tokens < settings.min_doc_tokens, "too_few_tokens")
     if settings.max_doc_tokens is not None:
         index = drop(index, own_tokens > settings.max_doc_tokens, "too_many_tokens")

@@ -11,7 +11,7 @@ from preshuffle._format.hashing import checksum
 from preshuffle._format.layout import SCRATCH_FOLDER
 from preshuffle._format.manifest import Manifest, find_manifest
 from preshuffle._work import publish, rerun
-from preshuffle._work.job import RUNS_FOLDER, staging_folder
+from preshuffle._work.job import RUNS_FOLDER, STORES_FOLDER, staging_folder
 
 
 class Destination(Protocol):
@@ -36,6 +36,11 @@ class Claim(NamedTuple):
 
 def work_folder(settings: Destination) -> str:
     return _storage.absolute(settings.work_dir or _storage.join(settings.output, SCRATCH_FOLDER))
+
+
+def scratch_folders(settings: Destination) -> list[str]:
+    """Returns all that runs write in the work folder, whose other files may well be input."""
+    return [_storage.join(work_folder(settings), name) for name in (STORES_FOLDER, RUNS_FOLDER)]
 
 
 def claim_output(

@@ -16,8 +16,8 @@ from preshuffle._reading.shards import Listing, Shard, find_shards
 from preshuffle._tokenizing.resolve import resolve_tokenizer
 from preshuffle._tokenizing.spec import TokenizerSpec
 from preshuffle._work import progress, publish, rerun
-from preshuffle._work.claim import claim_output, work_folder
-from preshuffle._work.job import RUNS_FOLDER, STORES_FOLDER, Job, size_in_bytes
+from preshuffle._work.claim import claim_output, scratch_folders, work_folder
+from preshuffle._work.job import STORES_FOLDER, Job, size_in_bytes
 from preshuffle._work.pretokenized import refuse_text_settings
 from preshuffle._work.room import refuse_full_disk
 from preshuffle._work.run import Run
@@ -98,7 +98,7 @@ def require_input(settings: Settings) -> None:
 
 def take_survey(settings: Settings) -> Survey:
     """Without `settings.input`, the documents are to come from the caller's own graph."""
-    ours = [_storage.join(work_folder(settings), name) for name in (STORES_FOLDER, RUNS_FOLDER)]
+    ours = scratch_folders(settings)
     listing = find_shards(settings, settings, exclude=ours) if settings.input else Listing([], [])
     if listing.shards and settings.source_field is None:
         check_names({shard.source for shard in listing.shards}, settings)
