@@ -24,3 +24,8 @@ def test_version_1_answers_questions(cli):
     assert "empty_text" in json.dumps(
         json.loads(cli("trace", V1, "--line", "a.jsonl:3", "--json")[1])
     )
+
+
+def test_a_text_file_is_traced_with_or_without_a_byte_order_mark(cli, tmp_path):
+    (tmp_path / "text").write_text("old mill", encoding="utf-8-sig")
+    assert "d7" in cli("trace", V1, "--text-file", tmp_path / "text")[1]

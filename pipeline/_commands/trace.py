@@ -9,6 +9,7 @@ For a part of a document, use `preshuffle find`. Exits with 1 if the build read 
 """
 
 import argparse
+import codecs
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -29,7 +30,7 @@ def add_arguments(parser: _flags.Parser) -> None:
         ("--text", "TEXT", "The whole document, exactly."),
     ]:
         which.add_argument(flag, type=_asking.utf8, metavar=metavar, help=meaning)
-    which.add_argument("--text-file", metavar="FILE", help="The same, as the bytes of a file.")
+    which.add_argument("--text-file", metavar="FILE", help="The same, from a file.")
     _asking.add_json(parser)
 
 
@@ -58,9 +59,14 @@ def _ask(tracer: "Tracer", asked: argparse.Namespace) -> "tuple[list[Trace], str
         )
     if asked.line is not None:
         return tracer.by_line(asked.line), f"no record starts at {asked.line}"
-    text = _storage.read(asked.text_file) if asked.text is None else asked.text.encode()
-    return tracer.by_text(text), (
-        "no document has exactly this text; `preshuffle find` looks for a part of one"
+    if asked.text is not None:
+        texts = [asked.text.encode()]
+    else:
+        saved = _storage.read(asked.text_file)
+        texts = [saved, saved.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")]
+    pairs = "; those of a .bin have no text, only a --line" if tracer.has_pairs else ""
+    return tracer.by_text(*texts), (
+        f"no document has exactly this text{pairs}; `preshuffle find` looks for a part of one"
     )
 
 

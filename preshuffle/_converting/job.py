@@ -57,7 +57,8 @@ def output_url(settings: ConvertSettings) -> str:
     if settings.output.endswith("/"):
         example = f"{settings.output}corpus.jsonl"
         raise UsageError(f"--output names a file, such as {example}, unless you pass --no-merge")
-    return url if settings.compression or url.endswith(".jsonl") else f"{url}.jsonl"
+    stem = url.removesuffix(settings.compression).removesuffix(".jsonl")
+    return f"{stem}.jsonl{settings.compression}"
 
 
 def reading(settings: ConvertSettings, shard: Shard) -> ConvertSettings:
@@ -104,11 +105,14 @@ def _find_inputs(settings: ConvertSettings, output: str) -> Listing:
     anything = dataclasses.replace(settings, input_format="text")
     listing = find_shards(settings, anything, exclude=[hidden_folder(output)])
     if settings.no_merge:
+        # An earlier output is named after a shard, from whatever folder was common then.
         folder, suffix = _identity(output) + "/", f".jsonl{settings.compression}"
+        ends = {end for s in listing.shards for end in _ends(s.name + suffix)}
         ours = {
             shard.name
             for shard in listing.shards
-            if shard.url.endswith(suffix) and _identity(shard.url).startswith(folder)
+            if (path := _identity(shard.url)).startswith(folder)
+            and path.removeprefix(folder) in ends
         }
     else:
         ours = {shard.name for shard in listing.shards if _identity(shard.url) == _identity(output)}
@@ -121,9 +125,20 @@ def _find_inputs(settings: ConvertSettings, output: str) -> Listing:
     named = {_identity(_storage.absolute(given)) for given in settings.input}
     if not shards or (_identity(output) in named and not settings.no_merge):
         raise UsageError(f"{min(ours)} is both input and output; choose another --output")
+    if ours and not (settings.no_merge or settings.overwrite):
+        raise UsageError(
+            f"{min(ours)} exists and lies among the input; --overwrite would replace it unread, "
+            "so choose another --output if it holds documents of its own"
+        )
     return msgspec.structs.replace(
         listing, shards=shards, passed_over=sorted({*listing.passed_over, *ours, *pairs})
     )
+
+
+def _ends(path: str) -> list[str]:
+    """Returns a/b/c, b/c and c for a/b/c."""
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def _identity(url: str) -> str:

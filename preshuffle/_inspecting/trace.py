@@ -46,8 +46,12 @@ class Tracer:
             raise UsageError(f"--line takes FILE:N, such as 00.jsonl.zst:17, not {place!r}")
         return self._trace(self._provenance.documents(line=[int(line)], file=[self._shard(file)]))
 
-    def by_text(self, text: bytes) -> list[Trace]:
-        return self._trace(self._with_hashes({checksum(text)}))
+    def by_text(self, *spellings: bytes) -> list[Trace]:
+        return self._trace(self._with_hashes(set(map(checksum, spellings))))
+
+    @property
+    def has_pairs(self) -> bool:
+        return any(each.name.lower().endswith(".idx") for each in self._manifest.inputs)
 
     def _shard(self, file: str) -> str:
         """Takes a shard's name, its path or URL, or an end of that which fits no other shard."""

@@ -32,7 +32,9 @@ class Pair:
 def merge(inputs: Sequence[str], output: str, impl: Impl, overwrite: bool) -> list[Pair]:
     """Joins the pairs that `inputs` name into the pair `output`, and returns them in order."""
     output = output_prefix(output, "--output-prefix", overwrite)
-    pairs = [check_pair(prefix) for each in inputs for prefix in _find_pairs(each, output)]
+    # A shell's `parts/*` names each pair twice.
+    found = {_real(prefix): prefix for each in inputs for prefix in _find_pairs(each, output)}
+    pairs = [check_pair(prefix) for prefix in found.values()]
     concatenate(pairs, output, impl)
     return pairs
 

@@ -47,6 +47,7 @@ def refuse_text_settings(settings: Settings, shards: Sequence[Shard]) -> None:
 def index_documents(job: Job, records: TokenRecords, shard: Shard) -> tuple[Tokens, pa.Table]:
     """Returns the tokens in the dataset's integer type, and an index row for every document."""
     _check_ids(job, records, shard)
+    _check_ends(job, records, shard)
     count = len(records.lengths)
     high, low = _content_hashes(records).T
     index = {
@@ -73,6 +74,18 @@ def _check_ids(job: Job, records: TokenRecords, shard: Shard) -> None:
             "--tokenizer to the one that made the pair"
         )
         raise error_at(shard.name, records.line + document, problem, unit="document")
+
+
+def _check_ends(job: Job, records: TokenRecords, shard: Shard) -> None:
+    """Nothing is added to a pair, so a token that was asked for by name must be there."""
+    bounds, full = offsets(records.lengths), records.lengths > 0
+    for flag, name, ids, places in [
+        ("--bos", job.settings.bos, job.tokenizer.prefix[:1], bounds[:-1]),
+        ("--eos", job.settings.eos, job.tokenizer.suffix[-1:], bounds[1:] - 1),
+    ]:
+        if name and ids and full.any() and ids[0] not in records.tokens[places[full]]:
+            problem = f"has no {name} and gets none; tokenize it with {flag}, or pass {flag} none"
+            raise error_at(shard.name, records.line, problem, unit="document")
 
 
 def _content_hashes(records: TokenRecords) -> Keys:

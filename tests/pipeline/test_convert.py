@@ -111,3 +111,13 @@ def test_a_failure_leaves_nothing(convert, raw, tmp_path):
     (raw / "latin.txt").write_bytes(b"caf\xe9 au lait, please")
     assert "latin.txt" in convert(tmp_path / "x")[2]
     assert os.listdir(tmp_path) == ["raw"]
+
+
+def test_json_lines_under_the_output_folder_are_still_input(cli, tmp_path):
+    write_shard(tmp_path / "raw/w.jsonl", ["a document in JSON Lines"])
+    (tmp_path / "raw/t.txt").write_text("a document in plain text")
+    flags = ["--input", tmp_path / "raw", "--workers=1"]
+    assert "2 read" in cli("convert", *flags, "--output", tmp_path, "--no-merge")[1]
+    assert "replace it unread" in cli("convert", *flags, "--output", tmp_path / "raw/w.jsonl")[2]
+    assert cli("convert", *flags, "--output", tmp_path / "x.zst")[0] == 0
+    assert (tmp_path / "x.jsonl.zst").exists()

@@ -126,3 +126,8 @@ def test_damaged_and_lone_files_are_refused(pair, settings_for):
     pair.with_suffix(".bin").unlink()
     with pytest.raises(preshuffle.DataError, match=r"corpus\.bin is not beside it"):
         pipeline.build(settings_for(input=pair))
+
+
+def test_an_eos_that_was_asked_for_must_be_there(pair, settings_for):
+    with pytest.raises(preshuffle.DataError, match=r"has no <.padding.> and gets none"):
+        pipeline.build(settings_for(eos="<|padding|>"))

@@ -132,3 +132,9 @@ def test_pairs_in_a_bucket(s3, parts, cli):  # noqa: F811
     inputs = parts / "p1", f"{s3}/merge"
     assert cli("merge", "--input", *inputs, "--output-prefix", f"{s3}/merge/all")[0] == 0
     assert read_pair(f"{s3}/merge/all") == encoded(JOINED)
+
+
+def test_a_shell_glob_takes_each_pair_once(parts, cli, tmp_path):
+    cli("merge", "--input", parts, "--output-prefix", tmp_path / "folder")
+    cli("merge", "--input", *parts.glob("p*.*"), "--output-prefix", tmp_path / "glob")
+    assert (tmp_path / "glob.bin").stat().st_size == (tmp_path / "folder.bin").stat().st_size
