@@ -5,6 +5,7 @@ import re
 import pytest
 
 import preshuffle
+from tests import reference
 from tests.corpus import make_texts, write_shard
 
 
@@ -26,13 +27,16 @@ def test_a_sample_of_everything_is_exact(cli, shards, small_flags, tmp_path, fla
     assert facts(output)["chunks"] == str(layout.chunk_count)
 
 
-def test_a_part_of_a_large_input_is_scaled_up(cli, small_flags, tmp_path):
+def test_a_part_of_a_large_input_is_scaled_up(cli, pythia, small_flags, tmp_path):
     texts = make_texts(2000, longest=400)
     for number in range(40):
         write_shard(tmp_path / f"in/{number}.jsonl", texts)
     found = facts(cli("plan", "--input", tmp_path / "in", *small_flags)[1])
     assert int(found["sample"].split()[2].replace(",", "")) < 40_000
-    assert 77 < float(found["documents"].partition("k")[0]) < 83
+    tokens = 40 * sum(len(reference.encode(pythia, text)) + 1 for text in texts)
+    assert float(found["tokens"].partition("M")[0]) == pytest.approx(tokens / 1e6, rel=0.02)
+    # Long documents weigh on the sample, so their number is known less well.
+    assert float(found["documents"].partition("k")[0]) == pytest.approx(80, rel=0.1)
 
 
 def test_a_mistake_shows_before_any_build(cli, shards, small_flags):

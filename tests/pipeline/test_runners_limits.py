@@ -14,6 +14,7 @@ from apache_beam.runners.portability.fn_api_runner import translations
 import transforms
 from preshuffle._format.hashing import checksum
 from preshuffle._planning.plan import Extent, make_plan
+from preshuffle._planning.schedule import Schedule, Stream
 from preshuffle._work.blocks import Block
 from preshuffle._work.census import Census, PlacedBlock
 from preshuffle._work.exchange import send
@@ -76,7 +77,10 @@ def test_the_piles_plan_and_census_are_small(job):
     documents, tokens, blocks = 211 * 10**6, 334 * 10**9, 825 * 4
     settings = dataclasses.replace(job.settings, seq_length=2048, batch_size=1024)
     count = job.partitions(documents + tokens // settings.seq_length)
-    plan = make_plan((Extent(each, tokens // count) for each in range(count)), settings, 50_276)
+    schedule = Schedule({}, {}, [Stream("train", 0, 1234, documents, tokens)], documents)
+    extents = (Extent(0, each, *[tokens // count] * 3) for each in range(count))
+    plan = make_plan(extents, schedule, settings, 50_276)
+    assert plan.layouts["train"].chunk_count == 160
     placed = []
     for number in range(blocks):
         name, *checksums = (checksum(f"{number}{kind}".encode()) for kind in "abc")
