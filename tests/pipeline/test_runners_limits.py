@@ -80,7 +80,7 @@ def test_the_piles_plan_and_census_are_small(job):
     schedule = Schedule({}, {}, [Stream("train", 0, 1234, documents, tokens)], documents)
     extents = (Extent(0, each, *[tokens // count] * 3) for each in range(count))
     plan = make_plan(extents, schedule, settings, 50_276)
-    assert plan.layouts["train"].chunk_count == 160
+    assert plan.layouts["train"].batches == tokens // 2048 // 1024
     placed = []
     for number in range(blocks):
         name, *checksums = (checksum(f"{number}{kind}".encode()) for kind in "abc")
