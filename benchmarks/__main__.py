@@ -21,6 +21,7 @@ SUITES = {
         tokenizing.tokenizing,
         merging.merging,
         replaying.replaying,
+        builds.extremes,
         builds.tenfold,
         builds.engines,
         builds.datatrove,

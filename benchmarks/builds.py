@@ -1,5 +1,6 @@
 """The suites that time `preshuffle build`."""
 
+import json
 import re
 import subprocess
 import sys
@@ -93,6 +94,22 @@ def engines(bench):
             size = sum(file.size for file in fast.manifest.files if file.path.startswith("data/"))
             written = fast.manifest.accounts.tokens.written
             bench.record("prose: output bytes per token", size / written, at_most=1.4)
+
+
+@corpora.made_once
+def long_documents(home, folder):
+    """100 MB of prose as one document, and 8 MB each of spaces and of one letter."""
+    lines = corpora.read_lines(*corpora.shards_of(corpora.prose(home)))
+    book = "\n\n".join(json.loads(line)["text"] for line in lines).encode()[: 10**8]
+    texts = [book.decode(errors="ignore"), f"a{' ' * 8 * 10**6}z", "a" * 8 * 10**6]
+    corpora.deal(corpora.as_lines("long", texts), folder, 1)
+
+
+def extremes(bench):
+    """Documents of extreme length."""
+    run = bench.build(long_documents(bench.home))
+    bench.record("long documents: seconds", run.seconds)
+    bench.record("long documents: peak memory, GB", run.memory / 1e9, at_most=3)
 
 
 def _run_datatrove(bench, corpus):

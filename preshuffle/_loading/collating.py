@@ -58,7 +58,8 @@ class Collator:
         # From the lengths, never the ids: the padding id is often also the EOS.
         filled = rows.filled(width)
         batch = {"input_ids": ids, "attention_mask": pooled(len(rows), width, np.int64)}
-        batch["attention_mask"][:] = filled
+        # Filling is several times faster than widening booleans.
+        batch["attention_mask"][:] = 1 if filled.all() else filled
         if settings.position_ids or settings.document_ids:
             starts = self._document_starts(ids)
             if settings.position_ids:

@@ -120,6 +120,8 @@ def launch(settings: Settings, *, local: bool, cores: int) -> Job | Manifest:
     `local` says that all workers run on this machine, `cores` how many can run at once. The caller
     holds `rerun.lock_output`.
     """
+    # First, lest the files of a half-published dataset be taken for input.
+    publish.resume(_storage.absolute(settings.output))
     survey = take_survey(settings)
     claim = claim_output(settings, survey.difference, local=local)
     if isinstance(claim, Manifest):
