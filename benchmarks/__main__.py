@@ -23,6 +23,7 @@ SUITES = {
         replaying.replaying,
         builds.extremes,
         builds.tenfold,
+        builds.prose,
         builds.engines,
         builds.datatrove,
     ]

@@ -12,6 +12,10 @@ from benchmarks.measure import measure
 
 HERE = Path(__file__).parent
 DATATROVE = ["datatrove[io]==0.10.1", "tokenizers<0.24", "orjson", "regex", "zstandard"]
+OTHER_TOKENIZERS = {
+    "SmolLM2": ["--tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct"],
+    "BERT": ["--tokenizer", "google-bert/bert-base-uncased", "--eos", "[SEP]"],
+}
 
 
 def _record_build(bench, label, run):
@@ -55,14 +59,14 @@ def reseed(bench):
 
 
 def startup(bench):
-    """A build of 1 MB beside importing Beam."""
+    """A build of 1.5 MB beside importing Beam."""
     megabyte = corpora.megabyte(bench.home)
     beam, small = bench.medians(
         beam=lambda: measure([sys.executable, "-c", "import apache_beam"]),
         small=lambda: bench.build(megabyte, "--batch-size", 8),
     )
-    bench.record("1 MB: seconds", small.seconds)
-    bench.record("1 MB / importing Beam", small.seconds / beam.seconds, at_most=2.5)
+    bench.record("1.5 MB: seconds", small.seconds)
+    bench.record("1.5 MB / importing Beam", small.seconds / beam.seconds, at_most=2.5)
 
 
 def tenfold(bench):
@@ -75,25 +79,34 @@ def tenfold(bench):
     bench.record("tenfold / build: memory", run.memory / usual.memory, at_most=1.25)
 
 
+def _compare_engines(bench, label, corpus, *flags, at_least=None):
+    (fast,) = bench.medians(fast=lambda: bench.build(corpus, *flags))
+    slow = bench.build(corpus, *flags, "--tokenizer-engine", "reference")
+    if fast.manifest.content_hash != slow.manifest.content_hash:
+        raise SystemExit(f"{label}: the engines gave different ids")
+    bench.record(f"{label}: seconds", fast.seconds)
+    bench.record(f"{label}, reference engine: seconds", slow.seconds)
+    bench.record(f"{label}: reference / fast", slow.seconds / fast.seconds, at_least=at_least)
+    return fast.manifest
+
+
+def prose(bench):
+    """The fast engines beside the reference on prose, where start-up is much of a fast build."""
+    corpus = corpora.prose(bench.home)
+    manifest = _compare_engines(bench, "Pythia, prose", corpus)
+    size = sum(file.size for file in manifest.files if file.path.startswith("data/"))
+    bench.record(
+        "prose: output bytes per token", size / manifest.accounts.tokens.written, at_most=1.4
+    )
+    for label, flags in OTHER_TOKENIZERS.items():
+        _compare_engines(bench, f"{label}, prose", corpus, *flags)
+
+
 def engines(bench):
-    """The fast engines beside the reference, on prose."""
-    prose = corpora.prose(bench.home)
-    for label, flags, target in [
-        ("Pythia", [], None),
-        ("SmolLM2", ["--tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct"], 6),
-        ("BERT", ["--tokenizer", "google-bert/bert-base-uncased", "--eos", "[SEP]"], 6),
-    ]:
-        (fast,) = bench.medians(fast=lambda flags=flags: bench.build(prose, *flags))
-        slow = bench.build(prose, *flags, "--tokenizer-engine", "reference")
-        if fast.manifest.content_hash != slow.manifest.content_hash:
-            raise SystemExit(f"{label}: the engines gave different ids")
-        bench.record(f"{label}, prose: seconds", fast.seconds)
-        bench.record(f"{label}, prose, reference engine: seconds", slow.seconds)
-        bench.record(f"{label}: reference / fast", slow.seconds / fast.seconds, at_least=target)
-        if not flags:
-            size = sum(file.size for file in fast.manifest.files if file.path.startswith("data/"))
-            written = fast.manifest.accounts.tokens.written
-            bench.record("prose: output bytes per token", size / written, at_most=1.4)
+    """The second engine beside the reference, on a third of the mixed corpus."""
+    third = corpora.mixed(bench.home), "--file-numbers", "0-9"
+    for label, flags in OTHER_TOKENIZERS.items():
+        _compare_engines(bench, label, *third, *flags, at_least=6)
 
 
 @corpora.made_once
@@ -124,15 +137,15 @@ def _run_datatrove(bench, corpus):
 
 def datatrove(bench):
     """datatrove on the same corpus, tokenizer and cores; on prose, also our reference engine."""
-    mixed, prose = corpora.mixed(bench.home), corpora.prose(bench.home)
+    mixed, small = corpora.mixed(bench.home), corpora.prose(bench.home)
     (ours,) = bench.medians(ours=lambda: bench.build(mixed))
     theirs = _run_datatrove(bench, mixed)
     bench.record("datatrove: seconds", theirs.seconds)
     bench.record("datatrove: peak memory, GB", theirs.memory / 1e9)
     bench.record("datatrove / build", theirs.seconds / ours.seconds, at_least=20)
     ours, theirs = (
-        bench.build(prose, "--tokenizer-engine", "reference"),
-        _run_datatrove(bench, prose),
+        bench.build(small, "--tokenizer-engine", "reference"),
+        _run_datatrove(bench, small),
     )
     bench.record(
         "datatrove / build with the reference engine, prose", theirs.seconds / ours.seconds
