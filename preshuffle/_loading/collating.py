@@ -58,8 +58,7 @@ class Collator:
         # From the lengths, never the ids: the padding id is often also the EOS.
         filled = rows.filled(width)
         batch = {"input_ids": ids, "attention_mask": pooled(len(rows), width, np.int64)}
-        # Filling is several times faster than widening booleans.
-        batch["attention_mask"][:] = 1 if filled.all() else filled
+        batch["attention_mask"][:] = filled
         if settings.position_ids or settings.document_ids:
             starts = self._document_starts(ids)
             if settings.position_ids:
