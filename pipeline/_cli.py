@@ -3,7 +3,9 @@
 import gc
 import importlib
 import os
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -48,10 +50,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def console_script() -> int:
     # Importing Beam makes a million objects and no garbage; collect far less often than usual.
     gc.set_threshold(200_000)
+    sys.unraisablehook = _repeat_lost_interrupt
     status = main()
     # Spares the interpreter a last collection of all that Beam imported.
     gc.freeze()
     return status
+
+
+def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops a KeyboardInterrupt that lands in a finalizer or a weak reference's callback."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    else:
+        sys.__unraisablehook__(unraisable)
 
 
 def _dispatch(arguments: Sequence[str]) -> None:
