@@ -74,7 +74,7 @@ def _to_lines(job: ConvertJob, records: Records, number: int, name: str) -> tupl
     start = b"{" + encode(settings.json_key) + b": "
     lines = [b"".join((start, text, b"}\n")) for text in texts]
     tally = Tally(
-        records_read=len(records.texts) - records.added + len(records.rejects),
+        records_read=records.count,
         split_off=records.added,
         repaired=records.repaired,
         dropped=Counter([*filter(None, reasons), *(each.reason for each in records.rejects)]),

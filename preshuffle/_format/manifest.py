@@ -71,6 +71,10 @@ class Accounts(msgspec.Struct, frozen=True, kw_only=True):
     documents: DocumentAccounts
     tokens: TokenAccounts
 
+    def require_balance(self) -> None:
+        if problems := self.imbalances():
+            raise DataError(f"{problems[0]}; nothing was published")
+
     def imbalances(self) -> list[str]:
         """Describes each account that does not balance."""
         documents, tokens = self.documents, self.tokens

@@ -24,10 +24,7 @@ class Reject(msgspec.Struct, frozen=True):
 
 
 class Records(msgspec.Struct):
-    """The texts of one piece. `lines`, `whole` and each of `fields` have one item per text.
-
-    Records read = len(texts) - added + len(rejects).
-    """
+    """The texts of one piece. `lines`, `whole` and each of `fields` have one item per text."""
 
     texts: list[str] = []
     lines: list[int] = []
@@ -36,6 +33,11 @@ class Records(msgspec.Struct):
     rejects: list[Reject] = []
     repaired: int = 0
     added: int = 0
+
+    @property
+    def count(self) -> int:
+        """How many records were read."""
+        return len(self.texts) - self.added + len(self.rejects)
 
 
 @dataclasses.dataclass(frozen=True)

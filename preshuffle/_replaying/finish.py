@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 from preshuffle import _storage
-from preshuffle._errors import DataError
 from preshuffle._format.hashing import add_hashes
 from preshuffle._format.manifest import (
     Accounts,
@@ -91,6 +90,5 @@ def _balance(job: Replay, written: int) -> Accounts:
             cut_off=0,
         ),
     )
-    if problems := accounts.imbalances():
-        raise DataError(f"{problems[0]}; nothing was published")
+    accounts.require_balance()
     return accounts

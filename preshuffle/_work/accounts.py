@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from preshuffle._errors import DataError
 from preshuffle._format.manifest import Accounts, DocumentAccounts, SourceSummary, TokenAccounts
 from preshuffle._planning.plan import Plan
 from preshuffle._planning.schedule import Schedule
@@ -47,8 +46,7 @@ def balance(
             cut_off=plan.whole_tokens - plan.tokens,
         ),
     )
-    if problems := accounts.imbalances():
-        raise DataError(f"{problems[0]}; nothing was published")
+    accounts.require_balance()
     return accounts
 
 

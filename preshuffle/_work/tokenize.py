@@ -98,7 +98,7 @@ class BlockWriter:
         self._records_read = self._split_off = self._repaired = 0
 
     def add(self, records: Records, file: str, source: str) -> None:
-        self._records_read += len(records.texts) - records.added + len(records.rejects)
+        self._records_read += records.count
         self._split_off += records.added
         self._repaired += records.repaired
         self._fields_found.update(
