@@ -18,7 +18,7 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=[f"{name}*" for name in PACKAGES]),
     package_data={"": ["py.typed", "*.html"]},
-    entry_points={"console_scripts": ["preshuffle = pipeline._cli:console_script"]},
+    entry_points={"console_scripts": ["preshuffle = pipeline.cli:console_script"]},
     install_requires=[
         "apache-beam>=2.77,<3",
         "backports.zstd>=1; python_version < '3.14'",

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.measure import measure
-from preshuffle._format.manifest import read_manifest
+from preshuffle.formats.manifest import read_manifest
 
 PRESHUFFLE = Path(sys.executable).with_name("preshuffle")
 TOKENIZER = "EleutherAI/pythia-70m"

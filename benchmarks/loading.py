@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 from benchmarks import corpora
 from preshuffle import Dataset
-from preshuffle._loading.cursor import Cursor
-from preshuffle._loading.feed import Feed
-from preshuffle._loading.settings import BatchSettings, OrderSettings, RunSettings
+from preshuffle.loading.cursor import Cursor
+from preshuffle.loading.feed import Feed
+from preshuffle.loading.settings import BatchSettings, OrderSettings, RunSettings
 
 # Streaming is timed on the first batches only: all would take minutes.
 _STREAMED_BATCHES = 16

@@ -3,8 +3,8 @@
 from benchmarks import corpora
 from benchmarks.bench import PRESHUFFLE
 from benchmarks.measure import measure
-from preshuffle._format.manifest import read_manifest
-from preshuffle._megatron.index import read_index
+from preshuffle.formats.manifest import read_manifest
+from preshuffle.formats.megatron import read_index
 
 _BATCH_TOKENS = 1024 * 2048
 

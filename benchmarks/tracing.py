@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 from benchmarks import corpora
 from benchmarks.bench import PRESHUFFLE
 from benchmarks.measure import measure
-from preshuffle._format.hashing import ChecksumWriter
-from preshuffle._format.provenance import table_writer
+from preshuffle.formats.hashing import ChecksumWriter
+from preshuffle.formats.provenance import table_writer
 
 
 def _ask(command, dataset, *arguments):

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from preshuffle._work.settings import Settings
+from preshuffle.building.settings import Settings
 
 if TYPE_CHECKING:
     from preshuffle import Manifest
-    from preshuffle._work.job import Job
+    from preshuffle.building.job import Job
 
 __all__ = ["Settings", "build", "prepare"]
 
@@ -18,7 +18,7 @@ def build(settings: Settings, beam_args: Sequence[str] = ()) -> "Manifest | None
     `beam_args` are Beam's own flags, such as `--runner=FlinkRunner`. If they only write a job file
     or a template, nothing has run yet and the result is None. Raises PreshuffleError.
     """
-    from pipeline._build import run_build
+    from pipeline.run_build import run_build
 
     return run_build(settings, beam_args).manifest
 
@@ -29,6 +29,6 @@ def prepare(settings: Settings) -> "Job | None":
     Returns None if the output already is the dataset asked for. If the work folder is a local
     path, the pipeline's workers must all be on this machine.
     """
-    from pipeline._build import prepare_job
+    from pipeline.run_build import prepare_job
 
     return prepare_job(settings)

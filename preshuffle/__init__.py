@@ -1,23 +1,23 @@
 """preshuffle: text shards in, the exact token batches of a training run out.
 
-The names in `__all__` are public. Modules whose names begin with an underscore are not.
+The names in `__all__`, here and in `preshuffle.torch`, are public. The other modules are not.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from preshuffle._errors import DataError, PreshuffleError, UsageError
+from preshuffle.errors import DataError, PreshuffleError, UsageError
 
 if TYPE_CHECKING:
-    from preshuffle._format.manifest import Manifest
-    from preshuffle._format.verify import verify
-    from preshuffle._loading.dataset import Dataset
+    from preshuffle.formats.manifest import Manifest
+    from preshuffle.formats.verify import verify
+    from preshuffle.loading.dataset import Dataset
 
 __version__ = "0.1.0"
 __all__ = ["DataError", "Dataset", "Manifest", "PreshuffleError", "UsageError", "verify"]
 
 # Loaded on first use, so that `preshuffle --help` need not wait for Arrow.
-_HOMES = {"Dataset": "_loading.dataset", "Manifest": "_format.manifest", "verify": "_format.verify"}
+_HOMES = {"Dataset": "loading.dataset", "Manifest": "formats.manifest", "verify": "formats.verify"}
 
 
 def __getattr__(name: str) -> Any:

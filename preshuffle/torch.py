@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from preshuffle._errors import UsageError
-from preshuffle._format.layout import Split
-from preshuffle._loading.cursor import Cursor
-from preshuffle._loading.dataset import Dataset
-from preshuffle._loading.feed import Feed
-from preshuffle._loading.settings import BatchSettings, OrderSettings, RunSettings
+from preshuffle.errors import UsageError
+from preshuffle.formats.layout import Split
+from preshuffle.loading.cursor import Cursor
+from preshuffle.loading.dataset import Dataset
+from preshuffle.loading.feed import Feed
+from preshuffle.loading.settings import BatchSettings, OrderSettings, RunSettings
 
 try:
     import torch

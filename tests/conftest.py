@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 
 import pipeline
-from pipeline._cli import main
+from pipeline.cli import main
 from tests.corpus import make_texts, write_shards
 
 # No cloud client may go looking for credentials or a metadata server.

@@ -14,7 +14,7 @@ COMMAND = [
     sys.executable,
     "-P",
     "-c",
-    "import sys, pipeline._cli as c; sys.exit(c.console_script())",
+    "import sys, pipeline.cli as c; sys.exit(c.console_script())",
 ]
 _WORDS = [
     "the",

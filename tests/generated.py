@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 from pipeline import Settings
-from pipeline._flags import describe, metavar
-from preshuffle._options import options
+from pipeline.flags import describe, metavar
+from preshuffle.options import options
 
 ROOT = Path(__file__).parent.parent
 MARK = "<!-- `make docs` writes what follows. -->\n"

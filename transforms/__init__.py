@@ -7,14 +7,14 @@
 The elements that pass between these transforms are not public: connect them only to each other.
 """
 
-from transforms._assemble import AssembleRows
-from transforms._dataset import WriteDataset
-from transforms._manifest import WriteManifest
-from transforms._pack import PackSequences
-from transforms._select import SelectDocuments
-from transforms._shuffle import ShuffleDocuments
-from transforms._tokenize import TokenizeShards, TokenizeTexts
-from transforms._write import WriteChunks
+from transforms.assemble import AssembleRows
+from transforms.dataset import WriteDataset
+from transforms.manifest import WriteManifest
+from transforms.pack import PackSequences
+from transforms.select import SelectDocuments
+from transforms.shuffle import ShuffleDocuments
+from transforms.tokenize import TokenizeShards, TokenizeTexts
+from transforms.write import WriteChunks
 
 __all__ = [
     "AssembleRows",

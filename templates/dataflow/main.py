@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator, Sequence
 
 import pipeline
-from pipeline import _flags
+from pipeline import flags
 from preshuffle import PreshuffleError, UsageError
-from preshuffle._options import Option, options
+from preshuffle.options import Option, options
 
 
 def launch(arguments: Sequence[str]) -> None:
@@ -26,9 +26,9 @@ def launch(arguments: Sequence[str]) -> None:
             ours += [argument] if text else []
         else:
             for_beam.append(argument)
-    parser = _flags.Parser(prog="preshuffle build")
-    _flags.add_settings(parser, pipeline.Settings)
-    settings, from_config = _flags.parse_job(parser, pipeline.Settings, ours)
+    parser = flags.Parser(prog="preshuffle build")
+    flags.add_settings(parser, pipeline.Settings)
+    settings, from_config = flags.parse_job(parser, pipeline.Settings, ours)
     if pipeline.build(settings, [*from_config, *for_beam]) is not None:
         raise UsageError(f"{settings.output} is already built, so there is no job to launch")
 

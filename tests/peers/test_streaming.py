@@ -7,8 +7,8 @@ import types
 import numpy as np
 import pytest
 
-from preshuffle._exporting.mds import encode_rows
-from preshuffle._loading.rows import Rows
+from preshuffle.interop.export.mds import encode_rows
+from preshuffle.loading.rows import Rows
 
 _NETWORK_EVENTS = ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto")
 

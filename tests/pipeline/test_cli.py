@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from pipeline import Settings
-from pipeline._flags import describe
-from preshuffle._options import options
+from pipeline.flags import describe
+from preshuffle.options import options
 from tests.corpus import COMMAND, make_texts, read_rows, run_command, write_shard
 
 
@@ -121,7 +121,7 @@ def test_help_covers_every_setting():
 
 
 @pytest.mark.parametrize(
-    "code", ["import preshuffle; preshuffle.verify", "from pipeline._cli import main; main(['-h'])"]
+    "code", ["import preshuffle; preshuffle.verify", "from pipeline.cli import main; main(['-h'])"]
 )
 def test_the_library_and_help_load_no_heavy_framework(code):
     check = (

@@ -10,9 +10,9 @@ import zstandard
 from apache_beam import Pipeline
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-from pipeline._convert import convert_graph
-from preshuffle._converting.job import launch_conversion
-from preshuffle._converting.settings import ConvertSettings
+from pipeline.run_convert import convert_graph
+from preshuffle.interop.convert.job import launch_conversion
+from preshuffle.interop.convert.settings import ConvertSettings
 from tests.corpus import file_bytes, write_shard
 
 DOCUMENTS = [f'Document {number},\n  "quoted" in 東京\t' for number in range(300)]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import pipeline
 import preshuffle
-from preshuffle._planning import shuffling
+from preshuffle.planning import shuffling
 from tests import reference
 from tests.corpus import file_bytes, make_texts, read_rows, write_shard, write_shards
 from tests.generated import ROOT

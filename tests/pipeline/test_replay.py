@@ -12,12 +12,12 @@ import pytest
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 import preshuffle
-from preshuffle._replaying.launch import launch_replay
-from preshuffle._replaying.settings import ReplaySettings
-from preshuffle._work.rerun import lock_output
+from preshuffle.building.rerun import lock_output
+from preshuffle.interop.replay.launch import launch_replay
+from preshuffle.interop.replay.settings import ReplaySettings
 from tests import neox, reference
 from tests.corpus import file_bytes, read_rows
-from transforms._replay import ReplayCorpus
+from transforms.replay import ReplayCorpus
 
 KINDS = ("doc_idx", "sample_idx", "shuffle_idx")
 EXAMPLE = [[10 * (d + 1) + j for j in range(n)] for d, n in enumerate([3, 5, 2, 7, 4, 6])]

@@ -9,11 +9,12 @@ import yaml
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.local_job_service import LocalJobServicer
 
-from pipeline import Settings, _flags
-from pipeline._runners import choose_runner
-from pipeline._runners.failures import job_error
+from pipeline import Settings
+from pipeline.flags import _JOB_SERVER_FLAGS, Parser, add_settings, parse_job
+from pipeline.runners import choose_runner
+from pipeline.runners.failures import job_error
 from preshuffle import DataError, UsageError
-from preshuffle._options import options
+from preshuffle.options import options
 from tests.corpus import file_bytes
 from tests.generated import ROOT
 
@@ -34,7 +35,7 @@ def test_the_direct_runner_is_local(flags):
 
 
 def test_choosing_the_local_runner_does_not_import_beam():
-    program = "import sys, pipeline._build as b; b.choose_runner([])\n"
+    program = "import sys, pipeline.run_build as b; b.choose_runner([])\n"
     program += "sys.exit('apache_beam' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
 
@@ -71,17 +72,17 @@ def test_what_cannot_work_is_refused_before_anything_is_touched(
 
 
 def test_no_setting_has_the_name_of_a_beam_option():
-    theirs = {*PipelineOptions([]).get_all_options(), *_flags._JOB_SERVER_FLAGS}
+    theirs = {*PipelineOptions([]).get_all_options(), *_JOB_SERVER_FLAGS}
     ours = [flag for each in options(Settings) for flag in (each.flag, *each.aliases)]
     names = {flag.lstrip("-").replace("-", "_") for flag in [*ours, "--config"]}
     assert not names & {name.lstrip("-") for name in theirs}
 
 
 def test_the_flink_recipe_names_a_remote_cluster():
-    parser = _flags.Parser()
-    _flags.add_settings(parser, Settings)
+    parser = Parser()
+    add_settings(parser, Settings)
     flags = [*REMOTE.split(), f"--config={ROOT}/templates/flink/settings.yaml"]
-    _, beam_args = _flags.parse_job(parser, Settings, flags)
+    _, beam_args = parse_job(parser, Settings, flags)
     assert not choose_runner(beam_args).local
     with pytest.raises(UsageError, match="is on this machine"):
         choose_runner(beam_args, {"--output": ["out"]})
@@ -131,11 +132,11 @@ TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n    rais
     ("reports", "kind", "message"),
     [
         (
-            [f"{TRACEBACK}preshuffle._errors.UsageError: a: b [while running 'A/B']\n\tat x.Y"],
+            [f"{TRACEBACK}preshuffle.errors.UsageError: a: b [while running 'A/B']\n\tat x.Y"],
             UsageError,
             "a: b",
         ),
-        (["Workflow failed.", f"{TRACEBACK}preshuffle._errors.DataError: bad"], DataError, "bad"),
+        (["Workflow failed.", f"{TRACEBACK}preshuffle.errors.DataError: bad"], DataError, "bad"),
         (
             [f"{TRACEBACK}KeyError: 3 [while running 'A']", "Workflow failed."],
             DataError,

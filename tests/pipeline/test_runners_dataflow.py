@@ -18,8 +18,8 @@ import pytest
 from apache_beam.portability.api import beam_runner_api_pb2
 
 from pipeline import Settings
-from preshuffle import UsageError, _storage
-from preshuffle._options import options
+from preshuffle import UsageError, storage
+from preshuffle.options import options
 from tests.corpus import COMMAND
 from tests.generated import ROOT
 from tests.servers import gcs  # noqa: F401
@@ -70,7 +70,7 @@ def folder(gcs, shards):  # noqa: F811
     """A folder in the emulator, with the shards under in/."""
     url = f"{gcs}/{uuid.uuid4().hex}"
     for shard in shards.iterdir():
-        _storage.write(f"{url}/in/{shard.name}", shard.read_bytes())
+        storage.write(f"{url}/in/{shard.name}", shard.read_bytes())
     return url
 
 
@@ -90,8 +90,8 @@ def build(folder, small_flags, dataflow):
 
 
 def staged(folder, ending):
-    names = [name for name in _storage.sizes(f"{folder}/tmp") if name.endswith(ending)]
-    return {os.path.basename(name): _storage.read(f"{folder}/tmp/{name}") for name in names}
+    names = [name for name in storage.sizes(f"{folder}/tmp") if name.endswith(ending)]
+    return {os.path.basename(name): storage.read(f"{folder}/tmp/{name}") for name in names}
 
 
 def staged_graph(folder):
@@ -101,7 +101,7 @@ def staged_graph(folder):
 def test_a_workers_error_is_one_line_after_the_jobs_states(cli, build, api, folder):
     api.states[:] = ["PENDING", "RUNNING", "RUNNING", "FAILED"]
     api.errors += [
-        "Traceback (most recent call last):\n  ...\npreshuffle._errors.DataError: a.jsonl line 3: "
+        "Traceback (most recent call last):\n  ...\npreshuffle.errors.DataError: a.jsonl line 3: "
         "invalid JSON [while running 'TokenizeShards']\n",
         "Workflow failed.",
     ]
@@ -183,7 +183,7 @@ def test_what_an_installation_stages_builds_the_dataset_elsewhere(build, folder,
     (tmp_path / "graph").write_bytes(graph.SerializeToString())
     worker = environment_with(tmp_path / name, tmp_path / "worker")
     run(worker / "python", "-c", WORKER, tmp_path / "graph")
-    manifest = json.loads(_storage.read(f"{folder}/out/manifest.json"))
+    manifest = json.loads(storage.read(f"{folder}/out/manifest.json"))
     expected = json.loads((built / "manifest.json").read_text())
     assert manifest["content_hash"] == expected["content_hash"]
 
@@ -196,13 +196,13 @@ def test_the_template_writes_a_job_file(api, folder, dataflow, small):
     flags = [f"--{name}={value}" for name, value in parameters.items()]
     runpy.run_path(TEMPLATE / "main.py")["launch"]([*flags, *dataflow, *launchers, IMAGE])
 
-    job = json.loads(_storage.read(f"{folder}/job.json"))
+    job = json.loads(storage.read(f"{folder}/job.json"))
     assert job["name"] == "from-template"
     assert IMAGE.partition("=")[2] in json.dumps(job["environment"])
     assert staged_graph(folder).root_transform_ids
     assert not api.jobs
-    [order] = [name for name in _storage.sizes(f"{folder}/out") if name.endswith("/order")]
-    listed = _storage.read(f"{folder}/out/{order}")
+    [order] = [name for name in storage.sizes(f"{folder}/out") if name.endswith("/order")]
+    listed = storage.read(f"{folder}/out/{order}")
     assert all(f"0{number}.jsonl.zst".encode() in listed for number in range(3))
 
 

@@ -12,13 +12,13 @@ from apache_beam.portability.api import beam_runner_api_pb2
 from apache_beam.runners.portability.fn_api_runner import translations
 
 import transforms
-from preshuffle._format.hashing import checksum
-from preshuffle._planning.plan import Extent, make_plan
-from preshuffle._planning.schedule import Schedule, Stream
-from preshuffle._work.blocks import Block
-from preshuffle._work.census import Census, PlacedBlock
-from preshuffle._work.exchange import send
-from preshuffle._work.launch import launch, read_order
+from preshuffle.building.blocks import Block
+from preshuffle.building.census import Census, PlacedBlock
+from preshuffle.building.launch import launch, read_order
+from preshuffle.formats.hashing import checksum
+from preshuffle.planning.plan import Extent, make_plan
+from preshuffle.planning.schedule import Schedule, Stream
+from preshuffle.running.exchange import send
 
 # Dataflow's limit for a shuffled value, the lowest of any runner's.
 ELEMENT_LIMIT = 80 * 10**6

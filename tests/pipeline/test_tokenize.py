@@ -9,10 +9,10 @@ from apache_beam import Pipeline
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from pipeline._tokenize import tokenize_graph
-from preshuffle._megatron.index import read_index
-from preshuffle._megatron.job import launch_pairs
-from preshuffle._megatron.settings import TokenizeSettings
+from pipeline.run_tokenize import tokenize_graph
+from preshuffle.formats.megatron import read_index
+from preshuffle.interop.tokenize.job import launch_pairs
+from preshuffle.interop.tokenize.settings import TokenizeSettings
 from tests.corpus import file_bytes, write_shard
 
 

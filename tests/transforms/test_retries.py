@@ -11,9 +11,9 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 import pipeline
 import preshuffle
-from preshuffle._work import exchange
+from preshuffle.running import exchange
 from tests.corpus import file_bytes
-from transforms import TokenizeShards, WriteDataset, _steps
+from transforms import TokenizeShards, WriteDataset, steps
 
 
 class Crash(Exception):
@@ -39,7 +39,7 @@ def crash_at_rename(number):
 def attempted(monkeypatch):
     """Makes every step fail before and after its first output, then run twice."""
     names = set()
-    run_step, call = _steps.run_step, _steps.run_summary
+    run_step, call = steps.run_step, steps.run_summary
 
     def unreliable_step(step, *arguments):
         names.add(step.__name__)
@@ -56,8 +56,8 @@ def attempted(monkeypatch):
                 call(function, *arguments)
         return call(function, *arguments)
 
-    monkeypatch.setattr(_steps, "run_step", unreliable_step)
-    monkeypatch.setattr(_steps, "run_summary", unreliable_summary)
+    monkeypatch.setattr(steps, "run_step", unreliable_step)
+    monkeypatch.setattr(steps, "run_summary", unreliable_summary)
     return names
 
 

@@ -8,13 +8,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from preshuffle._errors import DataError, UsageError
-from preshuffle._filtering.conditions import parse_condition
-from preshuffle._filtering.filters import Filters, check_fields, prepare_filters
-from preshuffle._filtering.settings import FilterSettings
-from preshuffle._reading.records import Records
-from preshuffle._reading.settings import InputSettings, ReadSettings
-from preshuffle._reading.shards import find_shards
+from preshuffle.errors import DataError, UsageError
+from preshuffle.filtering.conditions import parse_condition
+from preshuffle.filtering.filters import Filters, check_fields, prepare_filters
+from preshuffle.filtering.settings import FilterSettings
+from preshuffle.reading.records import Records
+from preshuffle.reading.settings import InputSettings, ReadSettings
+from preshuffle.reading.shards import find_shards
 from tests.corpus import run_command, write_shard, write_shards
 
 QUESTION = "If a train leaves the station at nine and runs for two hours, when does it arrive?"

@@ -4,7 +4,7 @@ import unicodedata
 
 import pytest
 
-from preshuffle._filtering.overlap import Overlap, index_ngrams
+from preshuffle.filtering.overlap import Overlap, index_ngrams
 
 QUESTION = "If a train leaves the station at nine and runs for two hours, when does it arrive?"
 

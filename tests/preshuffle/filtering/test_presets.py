@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from preshuffle._filtering import c4, gopher
+from preshuffle.filtering import c4, gopher
 
 STOP_WORDS = {"the", "be", "to", "of", "and", "that", "have", "with"}
 SENTENCE = "This line has five words.\n"

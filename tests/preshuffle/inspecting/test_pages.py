@@ -10,8 +10,8 @@ from markdown_it import MarkdownIt
 
 import pipeline
 import preshuffle
-from preshuffle._inspecting import figures
-from preshuffle._inspecting.tables import Provenance
+from preshuffle.inspecting import figures
+from preshuffle.inspecting.tables import Provenance
 from tests.corpus import write_shard
 
 MARKUP = "\"'><b id=odd>*x* [a](b) ![c](d) `` | \\| {{ 7 }}\n---\nkey: 1\n# \x1b[1m\x9b\u202e\r"

@@ -176,7 +176,7 @@ def test_a_dataset_of_tokens_alone(tokens_only, ask, cli, tmp_path):
 def test_questions_need_no_beam(labelled):
     script = """if True:
         import sys
-        from pipeline._cli import main
+        from pipeline.cli import main
         for command, *rest in ["show", "--uid=0"], ["trace", "--id=id0"], ["find", "river"]:
             assert main([command, sys.argv[1], *rest]) == 0
         assert "apache_beam" not in sys.modules

@@ -6,7 +6,7 @@ import pytest
 
 import pipeline
 import preshuffle
-from preshuffle._detokenizing.decoder import dataset_decoder
+from preshuffle.tokenizing.decoder import dataset_decoder
 from tests.corpus import file_bytes, read_rows
 
 

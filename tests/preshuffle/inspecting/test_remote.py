@@ -2,7 +2,7 @@ import shutil
 import uuid
 
 import preshuffle
-from preshuffle import _storage
+from preshuffle import storage
 from tests.corpus import file_bytes
 
 
@@ -21,7 +21,7 @@ def test_a_dataset_on_a_web_server_gives_the_same_answers(labelled, web, tmp_pat
 def test_detokenize_in_a_bucket(copied, gcs, cli):
     url = f"{gcs}/{uuid.uuid4().hex}"
     for name, data in file_bytes(copied).items():
-        _storage.write(f"{url}/{name}", data)
+        storage.write(f"{url}/{name}", data)
     assert cli("detokenize", url)[0] == cli("detokenize", copied)[0] == 0
     assert preshuffle.verify(url) == preshuffle.verify(copied)
-    assert _storage.sizes(url) == _storage.sizes(str(copied))
+    assert storage.sizes(url) == storage.sizes(str(copied))

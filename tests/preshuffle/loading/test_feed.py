@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from preshuffle import DataError, Dataset, UsageError
-from preshuffle._loading.cursor import Cursor
-from preshuffle._loading.feed import Feed, Step
-from preshuffle._loading.order import reshuffled
-from preshuffle._loading.settings import BatchSettings, OrderSettings, RunSettings
+from preshuffle.loading.cursor import Cursor
+from preshuffle.loading.feed import Feed, Step
+from preshuffle.loading.order import reshuffled
+from preshuffle.loading.settings import BatchSettings, OrderSettings, RunSettings
 from tests.corpus import read_rows
 
 MASK = 50_000

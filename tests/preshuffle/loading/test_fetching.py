@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from preshuffle import DataError, Dataset, _storage
+from preshuffle import DataError, Dataset, storage
 from tests.corpus import file_bytes, read_rows
 from tests.servers import WebServer
 
@@ -35,10 +35,10 @@ def cached(folder):
 def test_buckets_are_read_with_or_without_a_manifest(built, request, store):
     url = f"{request.getfixturevalue(store)}/loading"
     for name, data in file_bytes(built / "data").items():
-        _storage.write(f"{url}/data/{name}", data)
+        storage.write(f"{url}/data/{name}", data)
     expected = read_rows(built)[120:124]
     assert Dataset(url).batch(30).tolist() == expected
-    _storage.write(f"{url}/manifest.json", (built / "manifest.json").read_bytes())
+    storage.write(f"{url}/manifest.json", (built / "manifest.json").read_bytes())
     assert Dataset(url).batch(30).tolist() == expected
 
 

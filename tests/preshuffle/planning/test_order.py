@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from preshuffle._planning.order import document_keys, permute, ranges
-from preshuffle._planning.shuffling import sort_by_key
-from preshuffle._work.lots import content_hashes
+from preshuffle.building.lots import content_hashes
+from preshuffle.formats.order import document_keys, permute, ranges
+from preshuffle.planning.shuffling import sort_by_key
 from tests import reference
 
 N = 100_000

@@ -4,10 +4,10 @@ from typing import Any
 
 import pytest
 
-from preshuffle._reading.reader import ShardReader
-from preshuffle._reading.records import Records
-from preshuffle._reading.settings import InputSettings, ReadSettings
-from preshuffle._reading.shards import find_shards
+from preshuffle.reading.reader import ShardReader
+from preshuffle.reading.records import Records
+from preshuffle.reading.settings import InputSettings, ReadSettings
+from preshuffle.reading.shards import find_shards
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 import xxhash
 
-from preshuffle._errors import DataError
-from preshuffle._reading.reader import ShardReader
-from preshuffle._reading.records import Records
-from preshuffle._reading.settings import InputSettings, ReadSettings
-from preshuffle._reading.shards import find_shards
+from preshuffle.errors import DataError
+from preshuffle.reading.reader import ShardReader
+from preshuffle.reading.records import Records
+from preshuffle.reading.settings import InputSettings, ReadSettings
+from preshuffle.reading.shards import find_shards
 
 Read = Callable[..., Records]
 TEXTS = ['a, "b"; c\t]}', "two\r\nlines\\", "é 中"]

@@ -14,8 +14,8 @@ from collections.abc import Callable
 import pytest
 import zstandard
 
-from preshuffle._errors import DataError
-from preshuffle._reading.records import Records
+from preshuffle.errors import DataError
+from preshuffle.reading.records import Records
 
 Read = Callable[..., Records]
 COMPRESS: dict[str, Callable[[bytes], bytes]] = {

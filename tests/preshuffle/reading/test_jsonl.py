@@ -4,9 +4,9 @@ from typing import Any
 
 import pytest
 
-from preshuffle._errors import DataError, UsageError
-from preshuffle._reading.records import Records
-from preshuffle._reading.settings import ReadSettings
+from preshuffle.errors import DataError, UsageError
+from preshuffle.reading.records import Records
+from preshuffle.reading.settings import ReadSettings
 
 Read = Callable[..., Records]
 TEXTS = ["café \u2028 中文 😀", " two\r\nlines\n", " "]

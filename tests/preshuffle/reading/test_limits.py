@@ -16,10 +16,10 @@ MIB = 1 << 20
 READ = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (3 * 10**9, 3 * 10**9))
-from preshuffle._errors import DataError
-from preshuffle._reading.reader import ShardReader
-from preshuffle._reading.settings import InputSettings, ReadSettings
-from preshuffle._reading.shards import find_shards
+from preshuffle.errors import DataError
+from preshuffle.reading.reader import ShardReader
+from preshuffle.reading.settings import InputSettings, ReadSettings
+from preshuffle.reading.shards import find_shards
 (shard,) = find_shards(InputSettings(input=sys.argv[1]), ReadSettings()).shards
 try:
     print(sum(len(t) for piece in ShardReader(shard, ReadSettings()) for t in piece.parse().texts))

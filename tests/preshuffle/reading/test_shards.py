@@ -10,11 +10,11 @@ import pytest
 import xxhash
 import zstandard
 
-from preshuffle import _storage
-from preshuffle._errors import DataError, UsageError
-from preshuffle._reading.reader import ShardReader
-from preshuffle._reading.settings import InputSettings, ReadSettings
-from preshuffle._reading.shards import Listing, find_shards
+from preshuffle import storage
+from preshuffle.errors import DataError, UsageError
+from preshuffle.reading.reader import ShardReader
+from preshuffle.reading.settings import InputSettings, ReadSettings
+from preshuffle.reading.shards import Listing, find_shards
 
 RECORD = b'{"text": "a"}\n'
 
@@ -30,14 +30,14 @@ def names(listing: Listing) -> list[str]:
 
 def make(root: str, *paths: str) -> None:
     for path in paths:
-        _storage.write(f"{root}/{path}", RECORD)
+        storage.write(f"{root}/{path}", RECORD)
 
 
 @pytest.fixture(params=["local", "memory"])
 def root(request: pytest.FixtureRequest, tmp_path: Path) -> Iterator[str]:
     url = str(tmp_path) if request.param == "local" else f"memory://{tmp_path.name}"
     yield url
-    _storage.remove_tree(url)
+    storage.remove_tree(url)
 
 
 @pytest.fixture

@@ -5,14 +5,14 @@ import json
 import pytest
 
 import pipeline
-from preshuffle import _storage
+from preshuffle import storage
 from tests.corpus import file_bytes, run_command
 
 
 def content_hashes(dataset):
     """Returns each content_hash in the manifest."""
     found = []
-    manifest = _storage.read(f"{dataset}/manifest.json")
+    manifest = storage.read(f"{dataset}/manifest.json")
     json.loads(manifest, object_hook=lambda fields: found.append(fields.get("content_hash")))
     hashes = list(filter(None, found))
     assert hashes
@@ -22,7 +22,7 @@ def content_hashes(dataset):
 @pytest.fixture
 def uploaded(bucket, shards):
     for name, data in file_bytes(shards).items():
-        _storage.write(f"{bucket}/in [1]/{name}", data)
+        storage.write(f"{bucket}/in [1]/{name}", data)
     return f"{bucket}/in [1]"
 
 
@@ -34,7 +34,7 @@ def test_a_build_in_a_bucket_is_verified_rerun_and_overwritten(
     assert cli(*build)[0] == 0
     assert content_hashes(output) == content_hashes(built)
     files = file_bytes(built).keys()
-    assert _storage.sizes(output).keys() == files
+    assert storage.sizes(output).keys() == files
     assert len(proxy.requests) < 60 + 25 * len(files)
     assert cli("verify", output)[0] == 0
 
@@ -45,7 +45,7 @@ def test_a_build_in_a_bucket_is_verified_rerun_and_overwritten(
     status, _, error = cli(*build, "--batches-per-chunk=1000")
     assert (status, "--overwrite" in error) == (2, True)
     assert cli(*build, "--batches-per-chunk=1000", "--overwrite")[0] == 0
-    assert len(_storage.sizes(f"{output}/data")) == 1
+    assert len(storage.sizes(f"{output}/data")) == 1
     assert cli("verify", output)[0] == 0
 
 
@@ -57,7 +57,7 @@ def test_worker_processes_use_a_work_folder_elsewhere(built, bucket, uploaded, s
     assert "Traceback" not in result.stderr
     assert "Unclosed" not in result.stderr
     assert content_hashes(f"{bucket}/out") == content_hashes(built)
-    assert _storage.sizes(f"{s3}/work")
+    assert storage.sizes(f"{s3}/work")
 
 
 def test_numbered_shards_from_a_signed_url_that_drops(built, web, shards, settings_for, tmp_path):

@@ -7,13 +7,13 @@ import pyarrow.parquet as pq
 import pytest
 import requests
 
-from preshuffle import _storage
-from preshuffle._errors import DataError
-from preshuffle._reading.listing import list_files
-from preshuffle._reading.reader import ShardReader
-from preshuffle._reading.settings import InputSettings, ReadSettings
-from preshuffle._reading.shards import find_shards
-from preshuffle._storage.web import ATTEMPTS
+from preshuffle import storage
+from preshuffle.errors import DataError
+from preshuffle.reading.listing import list_files
+from preshuffle.reading.reader import ShardReader
+from preshuffle.reading.settings import InputSettings, ReadSettings
+from preshuffle.reading.shards import find_shards
+from preshuffle.storage.web import ATTEMPTS
 
 DATA = random.Random(0).randbytes(3 << 20)
 
@@ -32,26 +32,26 @@ def any_server(request, web):
 
 
 def test_a_download_is_one_request(web, url):
-    with _storage.open_read(url) as file:
+    with storage.open_read(url) as file:
         assert b"".join(iter(lambda: file.read(1000), b"")) == DATA
     assert len(web.requests) == 1
 
 
 def test_a_dropped_download_resumes(web, url, any_server):
     web.faults = [503, "drop", 429, 500]
-    assert _storage.read(url) == DATA
+    assert storage.read(url) == DATA
     assert not web.faults
 
 
 def test_only_the_rest_is_asked_for_however_often_it_drops(web, url):
     web.faults = ["drop"] * (ATTEMPTS + 1)
-    assert _storage.read(url) == DATA
+    assert storage.read(url) == DATA
     assert web.last_headers["Range"] == f"bytes={len(DATA) - (len(DATA) >> ATTEMPTS + 1)}-"
 
 
 def test_a_file_that_changed_during_a_drop_is_noticed(web, url, any_server):
     web.faults = ["drop"]
-    with _storage.open_read(url) as file:
+    with storage.open_read(url) as file:
         (web.folder / "file").write_bytes(DATA[::-1])
         with pytest.raises(OSError, match="changed while"):
             file.read()
@@ -67,7 +67,7 @@ def test_a_parquet_shard_too_large_to_hold_is_read_in_few_requests(web):
 
 
 def test_seeking(web, url, any_server):
-    with _storage.open_read(url) as file:
+    with storage.open_read(url) as file:
         assert file.seek(0, 2) == len(DATA)
         for start in (len(DATA) - 8, 5, 2 << 20, 20_000, 90_000, len(DATA) + 1):
             file.seek(start)
@@ -77,14 +77,14 @@ def test_seeking(web, url, any_server):
 
 def test_an_empty_file(web, any_server):
     (web.folder / "empty").touch()
-    assert (_storage.read(f"{web.url}/empty"), _storage.size(f"{web.url}/empty")) == (b"", 0)
+    assert (storage.read(f"{web.url}/empty"), storage.size(f"{web.url}/empty")) == (b"", 0)
 
 
 @pytest.mark.parametrize(("status", "requests"), [(503, ATTEMPTS), (403, 1), (404, 1)])
 def test_retries_are_bounded_and_errors_keep_secrets(web, url, status, requests):
     web.faults = [status] * 50
     with pytest.raises(OSError, match=f"HTTP status {status}") as caught:
-        _storage.read(url.replace("//", "//me:secret@") + "?key=secret")
+        storage.read(url.replace("//", "//me:secret@") + "?key=secret")
     assert (caught.value.filename, len(web.requests)) == (url, requests)
     assert web.last_headers["Authorization"].startswith("Basic")
 
@@ -101,7 +101,7 @@ def test_a_server_that_is_gone_is_one_line(web, url):
 def test_the_hub_is_listed_and_read(hub, revision):
     root = f"hf://{hub.REPOSITORY}{revision}"
     for name in ("a [1]/x.jsonl", "a [1]/y.txt", "z.jsonl"):
-        _storage.write(f"{hub.folder}/{name}", name.encode())
+        storage.write(f"{hub.folder}/{name}", name.encode())
     hub.faults = [503]
     for given, names in {
         "": ["a [1]/x.jsonl", "a [1]/y.txt", "z.jsonl"],
@@ -114,7 +114,7 @@ def test_the_hub_is_listed_and_read(hub, revision):
         assert [file.url for file in files] == [f"{root}/{name}" for name in names]
         assert all(file.version and file.size for file in files)
     hub.faults = [None, "drop"]
-    assert _storage.read(f"{root}/a [1]/x.jsonl") == b"a [1]/x.jsonl"
+    assert storage.read(f"{root}/a [1]/x.jsonl") == b"a [1]/x.jsonl"
     assert hub.last_headers["Authorization"] == "Bearer hf_test"
 
 
@@ -128,5 +128,5 @@ def test_a_slice_is_all_that_is_asked_for(web, url, monkeypatch):
     monkeypatch.setattr(
         requests.Session, "send", lambda *both, **more: sent.append(both[1]) or send(*both, **more)
     )
-    assert _storage.read(url, 1000, 2000) == DATA[1000:2000]
+    assert storage.read(url, 1000, 2000) == DATA[1000:2000]
     assert [request.headers["Range"] for request in sent] == ["bytes=1000-1999"]

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from preshuffle import _storage
-from preshuffle._errors import DataError, UsageError
-from preshuffle._reading.listing import list_files
-from preshuffle._storage.bucket import REQUEST_SIZE
+from preshuffle import storage
+from preshuffle.errors import DataError, UsageError
+from preshuffle.reading.listing import list_files
+from preshuffle.storage.bucket import REQUEST_SIZE
 
 
 @pytest.fixture(params=["local", "gcs", "s3"])
@@ -23,77 +23,77 @@ def folder(request, tmp_path):
 @pytest.mark.parametrize("data", [b"", b"0123456789"])
 def test_a_file_is_written_read_moved_and_removed(folder, data):
     first, second = f"{folder}/a/first", f"{folder}/b/second"
-    _storage.write(first, data[:4], memoryview(data)[4:])
-    _storage.move(first, second)
-    assert _storage.sizes(folder) == {"b/second": len(data)}
-    assert (_storage.exists(first), _storage.exists(second)) == (False, True)
-    assert _storage.size(second) == len(data)
-    with _storage.open_read(second) as file:
+    storage.write(first, data[:4], memoryview(data)[4:])
+    storage.move(first, second)
+    assert storage.sizes(folder) == {"b/second": len(data)}
+    assert (storage.exists(first), storage.exists(second)) == (False, True)
+    assert storage.size(second) == len(data)
+    with storage.open_read(second) as file:
         assert file.read() == data
     for start, end in [(None, None), (2, 5), (0, 99), (-3, None), (4, 4), (99, None)]:
-        assert _storage.read(second, start, end) == data[start:end]
-    _storage.remove(second)
-    _storage.remove(second)
-    assert _storage.sizes(folder) == {}
+        assert storage.read(second, start, end) == data[start:end]
+    storage.remove(second)
+    storage.remove(second)
+    assert storage.sizes(folder) == {}
 
 
 def test_a_missing_file_is_named(folder):
-    for action in (_storage.read, _storage.size, _storage.open_read):
+    for action in (storage.read, storage.size, storage.open_read):
         with pytest.raises(FileNotFoundError) as caught:
             action(f"{folder}/gone")
         assert caught.value.filename == f"{folder}/gone"
     with pytest.raises(FileNotFoundError):
-        _storage.move(f"{folder}/gone", f"{folder}/elsewhere")
+        storage.move(f"{folder}/gone", f"{folder}/elsewhere")
 
 
 @pytest.mark.parametrize("size", [10, REQUEST_SIZE + 10])
 def test_a_failed_write_leaves_the_old_file(folder, size):
     url = f"{folder}/file"
-    _storage.write(url, b"old")
-    with pytest.raises(KeyError), _storage.open_write(url) as file:
+    storage.write(url, b"old")
+    with pytest.raises(KeyError), storage.open_write(url) as file:
         file.write(bytes(size))
-        assert _storage.read(url) == b"old"
+        assert storage.read(url) == b"old"
         raise KeyError
     del file
     gc.collect()
-    assert _storage.sizes(folder) == {"file": 3}
+    assert storage.sizes(folder) == {"file": 3}
 
 
 def test_a_large_file_is_streamed_both_ways(folder):
     data = random.Random(0).randbytes(2**20 + 1) * 33
-    _storage.write(f"{folder}/large", data[:100], data[100:])
-    with _storage.open_read(f"{folder}/large") as file:
+    storage.write(f"{folder}/large", data[:100], data[100:])
+    with storage.open_read(f"{folder}/large") as file:
         assert file.seek(-8, 2) == len(data) - 8
         assert file.read() == data[-8:]
         file.seek(0)
         assert b"".join(iter(lambda: file.read(100_000), b"")) == data
-    _storage.remove_tree(folder)
+    storage.remove_tree(folder)
 
 
 @pytest.mark.parametrize("name", ["[ab]", "*", "a b+é%20#1"])
 def test_names_are_taken_literally(folder, name):
     for each in (name, "a", f"{name}x"):
-        _storage.write(f"{folder}/{each}/{each}.jsonl", each.encode())
+        storage.write(f"{folder}/{each}/{each}.jsonl", each.encode())
     url = f"{folder}/{name}/{name}.jsonl"
-    assert _storage.read(url) == name.encode()
+    assert storage.read(url) == name.encode()
     for given in (url, f"{folder}/{name}", f"{folder}/{name}/*.json?"):
         assert [file.url for file in list_files(given, ())] == [url]
-    _storage.move(url, f"{url}.moved")
-    _storage.remove_tree(f"{folder}/{name}")
-    assert set(_storage.sizes(folder)) == {"a/a.jsonl", f"{name}x/{name}x.jsonl"}
+    storage.move(url, f"{url}.moved")
+    storage.remove_tree(f"{folder}/{name}")
+    assert set(storage.sizes(folder)) == {"a/a.jsonl", f"{name}x/{name}x.jsonl"}
 
 
 def test_create_keeps_the_first_file(folder):
-    _storage.create(f"{folder}/file", b"first")
+    storage.create(f"{folder}/file", b"first")
     with pytest.raises(FileExistsError):
-        _storage.create(f"{folder}/file", b"second")
-    assert _storage.sizes(folder) == {"file": 5}
+        storage.create(f"{folder}/file", b"second")
+    assert storage.sizes(folder) == {"file": 5}
 
 
 def test_one_of_many_racing_creators_wins(tmp_path):
     def attempt(number):
         with contextlib.suppress(FileExistsError):
-            _storage.create(f"{tmp_path}/file", b"%d" % number)
+            storage.create(f"{tmp_path}/file", b"%d" % number)
             return b"%d" % number
 
     with ThreadPoolExecutor(8) as threads:
@@ -102,21 +102,21 @@ def test_one_of_many_racing_creators_wins(tmp_path):
 
 
 def test_checking_a_folder_leaves_nothing(folder, tmp_path):
-    _storage.check_writable(f"{folder}/not/yet")
-    assert _storage.sizes(folder) == {}
+    storage.check_writable(f"{folder}/not/yet")
+    assert storage.sizes(folder) == {}
     assert not list(tmp_path.iterdir())
 
 
 def test_places_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(DataError, match="file: Not a directory"):
-        _storage.check_writable(f"{tmp_path}/file/out")
+        storage.check_writable(f"{tmp_path}/file/out")
     with pytest.raises(UsageError, match=r"^http://127\.0\.0\.1/out can only be read"):
-        _storage.check_writable("http://127.0.0.1/out?secret")
+        storage.check_writable("http://127.0.0.1/out?secret")
     with pytest.raises(UsageError, match="can only be read"):
-        _storage.check_writable("hf://datasets/a/b")
+        storage.check_writable("hf://datasets/a/b")
     with pytest.raises(UsageError, match="ftp:// is not supported"):
-        _storage.check_writable("ftp://127.0.0.1/out")
+        storage.check_writable("ftp://127.0.0.1/out")
 
 
 @pytest.mark.parametrize(
@@ -130,4 +130,4 @@ def test_places_that_cannot_be_written(tmp_path):
     ],
 )
 def test_secrets_are_not_shown(url, shown):
-    assert _storage.shown(url) == shown
+    assert storage.shown(url) == shown

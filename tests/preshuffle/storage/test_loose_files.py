@@ -1,6 +1,6 @@
 """`convert` and `tokenize` write in a bucket what they write on disk."""
 
-from preshuffle import _storage
+from preshuffle import storage
 from tests.corpus import file_bytes
 
 
@@ -10,5 +10,5 @@ def test_a_bucket_gets_the_same_files_and_no_others(bucket, shards, pythia, cli,
         assert cli("convert", "--input", shards, "--output", lines, "--workers=1")[0] == 0
         flags = "--output-prefix", f"{folder}/p", "--tokenizer", pythia, "--workers=1"
         assert cli("tokenize", "--input", lines, *flags)[0] == 0
-    written = {name: _storage.read(f"{bucket}/{name}") for name in _storage.sizes(bucket)}
+    written = {name: storage.read(f"{bucket}/{name}") for name in storage.sizes(bucket)}
     assert written == file_bytes(tmp_path / "out")

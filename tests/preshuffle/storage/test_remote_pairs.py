@@ -4,7 +4,7 @@ import pytest
 
 import pipeline
 import preshuffle
-from preshuffle import _storage
+from preshuffle import storage
 from tests import neox, reference
 from tests.corpus import file_bytes
 
@@ -17,7 +17,7 @@ EXPECTED = reference.content_hash(neox.draw(SEQUENCES, 20, 8).rows[:20])
 def test_slices_and_maps_in_a_bucket(bucket, cli, tmp_path):
     neox.cut_into_slices(neox.write_pair(tmp_path / "text", SEQUENCES), 777)
     for name, data in file_bytes(tmp_path).items():
-        _storage.write(f"{bucket}/in/{name}", data)
+        storage.write(f"{bucket}/in/{name}", data)
     replay = ["replay", "--input", f"{bucket}/in/text", *RUN]
     assert cli(*replay, "--output", f"{bucket}/out")[0] == 0
     assert preshuffle.verify(f"{bucket}/out").content_hash == EXPECTED

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
-from preshuffle._errors import DataError
-from preshuffle._tokenizing.cuts import Cutter, Steps
-from preshuffle._tokenizing.encoder import Encoder, load_encoder
-from preshuffle._tokenizing.resolve import resolve_tokenizer
-from preshuffle._tokenizing.settings import TokenizerSettings
+from preshuffle.errors import DataError
+from preshuffle.tokenizing.cuts import Cutter, Steps
+from preshuffle.tokenizing.encoder import Encoder, load_encoder
+from preshuffle.tokenizing.resolve import resolve_tokenizer
+from preshuffle.tokenizing.settings import TokenizerSettings
 
 PYTHIA = "EleutherAI/pythia-70m"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,16 +6,16 @@ import sys
 import pytest
 from tokenizers import Tokenizer
 
-from preshuffle._errors import UsageError
-from preshuffle._tokenizing.resolve import resolve_tokenizer
-from preshuffle._tokenizing.settings import TokenizerSettings
+from preshuffle.errors import UsageError
+from preshuffle.tokenizing.resolve import resolve_tokenizer
+from preshuffle.tokenizing.settings import TokenizerSettings
 
 BERT = "google-bert/bert-base-uncased"
 LAUNCH = """
 import sys
-from preshuffle._errors import PreshuffleError
-from preshuffle._tokenizing.resolve import resolve_tokenizer
-from preshuffle._tokenizing.settings import TokenizerSettings
+from preshuffle.errors import PreshuffleError
+from preshuffle.tokenizing.resolve import resolve_tokenizer
+from preshuffle.tokenizing.settings import TokenizerSettings
 try:
     print(resolve_tokenizer(TokenizerSettings())[0].hash)
 except PreshuffleError as error:

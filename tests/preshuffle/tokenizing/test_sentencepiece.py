@@ -9,11 +9,11 @@ import pytest
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 import pipeline
-from preshuffle._errors import DataError, UsageError
-from preshuffle._tokenizing.encoder import Encoder
-from preshuffle._tokenizing.resolve import resolve_tokenizer
-from preshuffle._tokenizing.sentencepiece_cuts import BpeCutter, is_bpe
-from preshuffle._tokenizing.settings import TokenizerSettings
+from preshuffle.errors import DataError, UsageError
+from preshuffle.tokenizing.encoder import Encoder
+from preshuffle.tokenizing.resolve import resolve_tokenizer
+from preshuffle.tokenizing.sentencepiece_cuts import BpeCutter, is_bpe
+from preshuffle.tokenizing.settings import TokenizerSettings
 from tests.corpus import make_texts, read_rows
 from tests.servers import WebServer
 

@@ -1,0 +1,46 @@
+"""Write a dataset's rows for Megatron or for Mosaic's streaming.
+
+Rows keep their training order and their length. For megatron, each row is one sequence of X.bin
+and X.idx. For mds, each row is one sample, with the `tokens` column that llm-foundry reads.
+
+examples:
+  preshuffle export out/ --format megatron --output pile_text_document
+  preshuffle export out/ --format mds --split validation --output mds/val
+
+Beam's flags, such as --runner, are passed on.
+"""
+
+from collections.abc import Sequence
+
+from pipeline import flags
+from pipeline.commands import NOT_RUN, print_facts
+from preshuffle.interop.export.settings import ExportSettings
+
+
+def add_arguments(parser: flags.Parser) -> None:
+    parser.usage = "%(prog)s DIR --format megatron|mds --output X [settings] [Beam's flags]"
+    parser.add_argument("dataset", metavar="DIR", help="The dataset's folder or URL.")
+    flags.add_settings(parser, ExportSettings)
+
+
+def run(parser: flags.Parser, arguments: Sequence[str]) -> None:
+    settings, beam_args = flags.parse_job(parser, ExportSettings, arguments)
+    dataset = parser.parse_known_args(arguments)[0].dataset
+
+    from pipeline.display import show_progress
+    from pipeline.run_export import run_export
+    from preshuffle.formats.pair_names import strip_suffix
+    from preshuffle.storage import shown
+
+    with show_progress():
+        job = run_export(dataset, settings, beam_args)
+    if job is None:
+        print(NOT_RUN)
+        return
+    if settings.format == "mds":
+        output, files = shown(settings.output), f"index.json and {job.parts:,} .mds"
+    else:
+        output = shown(strip_suffix(settings.output))
+        files = f"{output}.bin and {output}.idx"
+    facts = [("rows", f"{job.rows:,}, as {job.dtype.name}"), ("files", files)]
+    print_facts(f"Exported the {settings.split} split to {output}.", facts)

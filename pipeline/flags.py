@@ -1,0 +1,179 @@
+"""Turns a group of settings into flags and YAML keys, and those back into settings."""
+
+import argparse
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import yaml
+
+from preshuffle.errors import UsageError
+from preshuffle.options import Group, Option, options
+
+G = TypeVar("G", bound=Group)
+_METAVARS = {int: "N", float: "X", str: "TEXT", bool: "true|false"}
+# Beam's Python side learns of these only from a running Flink job server.
+_JOB_SERVER_FLAGS = (
+    "--execution_mode_for_batch",
+    "--execution_retry_delay",
+    "--flink_conf_dir",
+    "--max_bundle_size",
+    "--number_of_execution_retries",
+)
+
+
+class Parser(argparse.ArgumentParser):
+    """Refuses in one line, and takes no abbreviation, which might be one of Beam's flags."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(
+            allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **arguments
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see {self.prog} --help")
+
+    @property
+    def flags(self) -> list[str]:
+        return list(self._option_string_actions)
+
+
+def add_settings(parser: Parser, group: type[Group]) -> None:
+    """Adds a flag for each setting, and `--config`."""
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="A YAML file of settings, named as the flags are. Flags override it.",
+    )
+    headings: dict[str, Any] = {}
+    for each in options(group):
+        if each.group not in headings:
+            headings[each.group] = parser.add_argument_group(each.group)
+        arguments = {
+            "dest": each.name,
+            "default": argparse.SUPPRESS,
+            "metavar": metavar(each),
+            **_arity(each),
+        }
+        headings[each.group].add_argument(
+            each.flag, *each.aliases, help=describe(each).replace("%", "%%"), **arguments
+        )
+        # Beam's flags, and a Flex Template's parameters, are spelled with underscores.
+        if "_" in each.name and f"--{each.name}" not in each.aliases:
+            parser.add_argument(f"--{each.name}", help=argparse.SUPPRESS, **arguments)
+
+
+def _arity(each: Option) -> dict[str, Any]:
+    if each.repeats:
+        # Several values after one flag, as the shell leaves them when it expands a glob.
+        return {"action": "extend", "nargs": "+"}
+    return {"nargs": "?", "const": True} if each.kind is bool else {}
+
+
+def metavar(each: Option) -> str:
+    return each.metavar or "|".join(each.choices) or _METAVARS[each.kind]
+
+
+def describe(each: Option) -> str:
+    default = " ".join(map(str, each.default)) if each.repeats else each.default
+    if default is None or default is False or default == "":
+        return each.help
+    return f"{each.help} Default: {default if str(default).isprintable() else repr(default)}."
+
+
+def parse(parser: Parser, arguments: Sequence[str]) -> argparse.Namespace:
+    parsed, unknown = parser.parse_known_args(arguments)
+    _refuse_unknown(unknown, parser.flags)
+    return parsed
+
+
+def parse_job(parser: Parser, group: type[G], arguments: Sequence[str]) -> tuple[G, list[str]]:
+    """Returns the settings, and the flags for Beam, from the arguments and any `--config`."""
+    parsed, unknown = parser.parse_known_args(arguments)
+    names = [each.name for each in options(group)]
+    values, beam_args = _read_config(parsed.config, names) if parsed.config else ({}, [])
+    _check_beam_args(beam_args + unknown, parser)
+    values |= {name: value for name, value in vars(parsed).items() if name in names}
+    return group(**values), beam_args + unknown
+
+
+class _ConfigLoader(yaml.BaseLoader):
+    """Leaves values as text, as on the command line: YAML would read shard 010 as the number 8."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        unset = node.style is None and node.value in ("", "~", "null")
+        return None if unset else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value).replace("_", "-")) in seen:
+                line = key.start_mark.line + 1
+                raise yaml.YAMLError(f"line {line} repeats {name!r}; for several values use a list")
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def _read_config(path: str, names: list[str]) -> tuple[dict[str, Any], list[str]]:
+    from preshuffle import storage
+
+    try:
+        loaded = yaml.load(storage.read(path), _ConfigLoader)
+    except (FileNotFoundError, IsADirectoryError):
+        raise UsageError(f"--config {path} is not a file") from None
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(loaded, dict | None):
+        raise UsageError(f"{path} must hold `name: value` lines, such as `seq-length: 2048`")
+    values = {str(key).replace("-", "_"): value for key, value in (loaded or {}).items()}
+    for_beam = values.pop("beam", None) or {}
+    if not isinstance(for_beam, dict):
+        raise UsageError(f"{path}: `beam` must hold `name: value` lines, such as `runner: ...`")
+    for key in values.keys() - names:
+        hint = nearest(key.replace("_", "-"), [name.replace("_", "-") for name in names])
+        raise UsageError(
+            f"{path}: no setting is named {key!r}{hint or '; Beam options go under `beam:`'}"
+        )
+    return values, [flag for name, value in for_beam.items() for flag in _beam_flags(name, value)]
+
+
+def _beam_flags(name: str, value: Any) -> list[str]:
+    if value is None or str(value).lower() in ("true", "false"):
+        return [f"--{name}"] if str(value).lower() == "true" else []
+    return [f"--{name}={item}" for item in (value if isinstance(value, list) else [value])]
+
+
+def _refuse_unknown(unknown: Sequence[str], known: Iterable[str]) -> None:
+    """Refuses the first unknown argument, and names the flag that was probably meant."""
+    if not unknown:
+        return
+    if not unknown[0].startswith("-"):
+        raise UsageError(f"{unknown[0]!r} belongs to no flag; see --help")
+    flag = unknown[0].partition("=")[0]
+    raise UsageError(f"no flag is named {flag}{nearest(flag, known) or '; see --help'}")
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    candidates = list(known)
+    longer = [each for each in candidates if each.startswith(word) and len(word) > 4]
+    close = longer or difflib.get_close_matches(word, candidates, n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def _check_beam_args(beam_args: Sequence[str], parser: Parser) -> None:
+    """Refuses what neither this command nor Beam knows. Beam itself would only warn."""
+    if not beam_args:
+        return
+    from apache_beam.options import pipeline_options
+
+    beam_parser = pipeline_options._BeamArgumentParser(allow_abbrev=False, add_help=False)
+    for group in {
+        g.__name__: g for g in pipeline_options.PipelineOptions.__subclasses__()
+    }.values():
+        group._add_argparse_args(beam_parser)
+    for flag in _JOB_SERVER_FLAGS:
+        beam_parser.add_argument(flag)
+    beam_parser.error = parser.error
+    _, unknown = beam_parser.parse_known_args(beam_args)
+    ours = [flag for flag in parser.flags if "_" not in flag]
+    _refuse_unknown(unknown, [*ours, *beam_parser._option_string_actions])

@@ -1,0 +1,82 @@
+"""What `preshuffle plan` prints."""
+
+import tempfile
+from collections.abc import Iterator
+
+import numpy as np
+
+from pipeline.summary import counted, source_facts
+from preshuffle.arrays import Tokens, column, gather, offsets
+from preshuffle.building.estimate import Forecast, Sample, forecast, take_sample
+from preshuffle.building.job import Job
+from preshuffle.building.launch import require_input, take_survey
+from preshuffle.building.settings import Settings
+from preshuffle.errors import DataError
+from preshuffle.planning import packing
+from preshuffle.planning.schedule import MOST_EPOCHS, count_dropped
+from preshuffle.terminal import amount
+from preshuffle.tokenizing.encoder import load_encoder
+
+
+def preview(settings: Settings) -> tuple[list[tuple[str, str]], str]:
+    """Returns labelled estimates, and the text of a row made from the sample."""
+    require_input(settings)
+    survey = take_survey(settings)
+    shards = survey.listing.shards
+    with tempfile.TemporaryDirectory() as runs:
+        job = survey.make_job(runs=runs, local=True, cores=1, replaces=None)
+        sample = take_sample(job, shards)
+        dropped = ", ".join(f"{n:,} {why}" for why, n in count_dropped(sample.index).most_common())
+        if not len(sample.tokens):
+            raise DataError(f"the sample kept no document ({dropped or 'it is empty'})")
+        row = load_encoder(job.tokenizer, job.tokenizer_url).decode(_first_row(sample, job))
+    expected = forecast(sample, job)
+    size = amount(sum(shard.size for shard in shards), "B")
+    chunks = -(-expected.batches // settings.batches_per_chunk)
+    shape = f"{settings.batch_size:,} x {settings.row_length:,} tokens"
+    facts = [
+        ("input", f"{counted(len(shards), 'shard')}, {size}"),
+        ("sample", f"{amount(sample.stored_bytes, 'B')}, {counted(len(sample.index), 'record')}"),
+        *([("dropped there", dropped)] if dropped else []),
+        ("tokenizer", f"{job.tokenizer.name} (engine: {job.tokenizer.engine})"),
+        ("documents", f"{amount(expected.documents)} in an epoch"),
+        ("tokens", f"{amount(expected.epoch_tokens)} in an epoch"),
+        ("batches", f"{expected.batches:,} of {shape}, {expected.epochs:.2f} epochs"),
+        ("chunks", f"{chunks:,}"),
+        ("scratch", amount(sample.store_bytes + expected.row_bytes, "B")),
+        ("output", amount(expected.row_bytes * sample.compression, "B")),
+    ]
+    return [*facts, *_sources(expected), *_warnings(sample, expected, settings)], row
+
+
+def _sources(expected: Forecast) -> list[tuple[str, str]]:
+    total = max(expected.epoch_tokens, 1)
+    passes = {name: each * expected.epochs for name, each in expected.passes.items()}
+    return source_facts({name: (q / total, passes[name]) for name, q in expected.quotas.items()})
+
+
+def _warnings(sample: Sample, expected: Forecast, settings: Settings) -> Iterator[tuple[str, str]]:
+    if not expected.batches:
+        yield "warning", "too little for one batch; lower --batch-size or --seq-length"
+    if expected.epochs > MOST_EPOCHS:
+        yield "warning", f"a build may have {MOST_EPOCHS:,} epochs; add input or lower --steps"
+    for name in expected.unseen:
+        yield "warning", f"the sample has no source {name!r}, so mixing is left out; check the name"
+    if settings.source_field and not expected.quotas.keys() - {""}:
+        yield "warning", f"the sample has no field {settings.source_field!r}; check --source-field"
+    if settings.id_field and sample.index["id"].null_count == len(sample.index):
+        yield "warning", f"the sample has no field {settings.id_field!r}; check --id-field"
+    if settings.dedup != "none":
+        yield "note", "a sample shows few duplicates, so --dedup will leave less"
+
+
+def _first_row(sample: Sample, job: Job) -> Tokens:
+    settings, lengths = job.settings, column(sample.index, "length")
+    order = np.flatnonzero(lengths)
+    if settings.shuffles_documents:
+        order = order[np.argsort(column(sample.index, "hash_high")[order])]
+    order = order[: settings.row_length]
+    pieces = packing.pack(lengths[order], np.zeros_like(order), settings, len(job.tokenizer.suffix))
+    first = pieces.position < settings.row_length
+    starts = offsets(lengths)[order][pieces.item] + pieces.offset
+    return gather(sample.tokens, starts[first], pieces.length[first])[: settings.row_length]

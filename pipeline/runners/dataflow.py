@@ -1,0 +1,61 @@
+"""Runs a graph on Google Cloud Dataflow, or writes it down as a template's job file."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from apache_beam.internal.gcp import auth
+from apache_beam.options import pipeline_options as groups
+
+from pipeline.runners.base import Places
+from pipeline.runners.remote import RemoteRunner, tell
+from preshuffle.errors import UsageError
+
+# The service's messages can trail the job's state.
+_PAUSES_FOR_MESSAGES = (0, 2, 5, 10)
+
+
+class DataflowRunner(RemoteRunner):
+    def __init__(self, beam_args: Sequence[str], places: Places) -> None:
+        super().__init__("DataflowRunner", beam_args, places)
+        self._refuse_local_places()
+        cloud = self._cloud = self._options.view_as(groups.GoogleCloudOptions)
+        # Beam would ask gcloud for a region, and make a bucket of its own.
+        temp_location = cloud.temp_location or cloud.staging_location
+        needed = {"project": cloud.project, "region": cloud.region, "temp_location": temp_location}
+        if missing := [f"--{name}" for name, value in needed.items() if not value]:
+            raise UsageError(f"DataflowRunner needs {', '.join(missing)}")
+        if not temp_location.startswith("gs://"):
+            raise UsageError(f"--temp_location takes a gs:// URL, not {temp_location!r}")
+        cloud.job_name = cloud.job_name or f"preshuffle-{uuid.uuid4().hex[:8]}"
+
+    def _prepare(self, stack: contextlib.ExitStack) -> None:
+        if self._cloud.no_auth:
+            # Beam's storage client overlooks the flag, and seeks credentials for a long while.
+            stack.callback(setattr, auth, "get_service_credentials", auth.get_service_credentials)
+            auth.get_service_credentials = lambda options: None
+        if not self._options.view_as(groups.WorkerOptions).sdk_container_image:
+            self._stage_package(stack)
+
+    def _job_id(self, result: Any) -> str | None:
+        if not getattr(result, "has_job", False):
+            return None
+        job_id = str(result.job_id())
+        page = f"dataflow/jobs/{self._cloud.region}/{job_id}?project={self._cloud.project}"
+        tell(f"Follow it at https://console.cloud.google.com/{page}")
+        return job_id
+
+    def _errors(self, result: Any) -> list[str]:
+        if result.state != "FAILED":
+            return []
+        for pause in _PAUSES_FOR_MESSAGES:
+            time.sleep(pause)
+            with contextlib.suppress(Exception):
+                messages, _ = result._runner.dataflow_client.list_messages(
+                    result.job_id(), minimum_importance="JOB_MESSAGE_ERROR"
+                )
+                if texts := [message.message_text for message in messages]:
+                    return texts
+        return []

@@ -1,0 +1,158 @@
+"""What all runners that submit a job have in common: checks, defaults and the wait."""
+
+import abc
+import contextlib
+import logging
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.options import pipeline_options as groups
+from apache_beam.runners.runner import PipelineState
+
+from pipeline.runners.base import Graph, Places, Runner
+from pipeline.runners.failures import gist, job_error
+from pipeline.runners.wheel import write_wheel
+from preshuffle import storage
+from preshuffle.errors import DataError, PreshuffleError, UsageError
+from preshuffle.terminal import inert
+
+# Without a cache, which is Beam's default, each bundle fetches the plan and the census anew.
+_SIDE_INPUT_CACHE_MB = 512
+_LONGEST_PAUSE_SECONDS = 15.0
+_MOST_MISSED_POLLS = 8
+
+
+class RemoteRunner(Runner):
+    """Submits the graph as a job, and follows the job until it ends. Ctrl-C cancels it."""
+
+    def __init__(self, name: str, beam_args: Sequence[str], places: Places) -> None:
+        self._name = name
+        self._places = places
+        self._options = groups.PipelineOptions(list(beam_args))
+        standard = self._options.view_as(groups.StandardOptions)
+        standard.runner = name
+        if standard.streaming:
+            raise UsageError("--streaming cannot work: a shuffle needs all of its input")
+        if standard.no_wait_until_finish:
+            raise UsageError(
+                "--no_wait_until_finish is not supported; to launch without waiting, use the "
+                "Flex Template or --template_location"
+            )
+        if not any(flag.replace("-", "_").startswith("__max_cache_memory") for flag in beam_args):
+            worker = self._options.view_as(groups.WorkerOptions)
+            worker.max_cache_memory_usage_mb = _SIDE_INPUT_CACHE_MB
+        # Runs `pip freeze`, which an environment made by uv does not have.
+        debug = self._options.view_as(groups.DebugOptions)
+        debug.add_experiment("disable_logging_submission_environment")
+
+    def run(self, graph: Graph) -> bool:
+        with _no_logs(), contextlib.ExitStack() as stack:
+            with self._submitting():
+                self._prepare(stack)
+                root = beam.Pipeline(options=self._options)
+            graph(root)
+            with self._submitting():
+                result = root.run()
+            job_id = self._job_id(result)
+            if job_id is None:
+                return False
+            state = self._follow(result, job_id)
+            if state != PipelineState.DONE:
+                raise job_error(job_id, state, self._errors(result))
+        return True
+
+    @abc.abstractmethod
+    def _prepare(self, stack: contextlib.ExitStack) -> None:
+        """Starts or writes what the job needs, for as long as `stack` lasts."""
+
+    @abc.abstractmethod
+    def _job_id(self, result: Any) -> str | None:
+        """Returns None if the job was only written down."""
+
+    @abc.abstractmethod
+    def _errors(self, result: Any) -> list[str]:
+        """Returns what the service says went wrong in a job that has ended."""
+
+    def _refuse_local_places(self, remedy: str = "") -> None:
+        for flag, urls in self._places.items():
+            for url in filter(storage.is_local, urls):
+                raise UsageError(
+                    f"{flag} {url} is on this machine, where the workers of {self._name} cannot "
+                    f"reach it; use a gs:// or s3:// URL{remedy}"
+                )
+
+    def _stage_package(self, stack: contextlib.ExitStack) -> None:
+        """Sends this installation to workers that start from Beam's own image."""
+        setup = self._options.view_as(groups.SetupOptions)
+        packages = setup.extra_packages or []
+        if not any(Path(package).name.startswith("preshuffle-") for package in packages):
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="preshuffle-"))
+            urls = [url for urls in self._places.values() for url in urls]
+            setup.extra_packages = [*packages, str(write_wheel(Path(folder), urls))]
+
+    @contextlib.contextmanager
+    def _submitting(self) -> Iterator[None]:
+        try:
+            yield
+        except PreshuffleError:
+            raise
+        except Exception as error:
+            kind = UsageError if isinstance(error, ValueError) else DataError
+            reason = gist(str(error)) or type(error).__name__
+            raise kind(f"{self._name} did not take the job: {reason}") from error
+
+    def _follow(self, result: Any, job_id: str) -> str:
+        shown = None
+        try:
+            for state in _states(result, job_id):
+                if state != shown:
+                    shown = state
+                    tell(f"Job {job_id}: {state.lower().replace('_', ' ')}")
+        except KeyboardInterrupt:
+            # Left running, it would race the same command run again.
+            try:
+                result.cancel()
+                tell(f"Job {job_id}: cancelling")
+            except Exception:
+                tell(f"Job {job_id} could not be cancelled, and may still be running")
+            raise
+        return state
+
+
+def tell(line: str) -> None:
+    print(inert(line), file=sys.stderr, flush=True)
+
+
+def _states(result: Any, job_id: str) -> Iterator[str]:
+    """Polls ever more rarely, up to the job's last state, and outlasts a short outage."""
+    began, missed = time.monotonic(), 0
+    while True:
+        try:
+            state, missed = result.state, 0
+        except Exception as error:
+            missed += 1
+            if missed == _MOST_MISSED_POLLS:
+                raise DataError(
+                    f"lost touch with job {job_id}, which may still be running: {gist(str(error))}"
+                ) from error
+        else:
+            yield state
+            if PipelineState.is_terminal(state):
+                return
+        time.sleep(min(_LONGEST_PAUSE_SECONDS, 0.1 + (time.monotonic() - began) / 30))
+
+
+@contextlib.contextmanager
+def _no_logs() -> Iterator[None]:
+    """Beam relays workers' tracebacks through the root logger, so no one logger's level will do."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)

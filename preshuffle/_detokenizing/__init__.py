@@ -1,1 +1,0 @@
-"""Turns rows back into text."""

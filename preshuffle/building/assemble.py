@@ -1,0 +1,176 @@
+"""The steps that move tokens: out of blocks, span by span, and into the rows of a part."""
+
+from collections.abc import Iterator, Mapping
+from typing import Protocol
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from preshuffle import storage
+from preshuffle.arrays import (
+    Ints,
+    Tokens,
+    as_lists,
+    column,
+    from_lists,
+    gather,
+    offsets,
+    run_starts,
+    slices_by_weight,
+    with_columns,
+)
+from preshuffle.building import blocks
+from preshuffle.building.census import Census
+from preshuffle.building.job import DatasetRun, Job, size_in_bytes
+from preshuffle.building.texts import TextPart, write_text_part
+from preshuffle.errors import DataError
+from preshuffle.formats.encoder import RowGroup, encode_batch
+from preshuffle.formats.hashing import ChecksumWriter, add_hashes, rows_hash
+from preshuffle.formats.layout import Layout, Split, token_type
+from preshuffle.planning.parts import Parts, plan_parts
+from preshuffle.planning.plan import Plan
+from preshuffle.running import progress
+from preshuffle.running.exchange import Parcel, send
+from preshuffle.tables import to_bytes
+from preshuffle.tokenizing.decoder import load_decoder
+
+BY_PART = "part"
+# Tokens cut at a time. Epochs can ask a block for many times its size.
+_CUT_TOKENS = 2**22
+
+
+class EncodedPart(msgspec.Struct, frozen=True, kw_only=True):
+    """Consecutive batches in a scratch file: their spans, then their Parquet row groups."""
+
+    url: str
+    checksum: str
+    chunk: int
+    spans_size: int
+    groups: list[RowGroup]
+    tokens: int
+    content_hash: str
+    text: TextPart | None = None
+
+
+class Shape(Protocol):
+    """All that assembling and writing need of a plan."""
+
+    @property
+    def layouts(self) -> Mapping[Split, Layout]: ...
+
+
+def parts_of(job: DatasetRun, plan: Shape) -> Parts:
+    width = token_type(plan.layouts["train"].highest_id).itemsize
+    part_tokens = max(1, size_in_bytes(job.part_size, job.local) // width)
+    return plan_parts(plan.layouts, part_tokens, fewest=4 * job.workers)
+
+
+def cut_spans(
+    job: Job, block: int, spans: pa.Table, census: Census, plan: Plan
+) -> Iterator[Parcel]:
+    tokens = blocks.read_tokens(job.store, census.blocks[block].block, job.token_type)
+    return send_tokens(job, block, tokens, spans, plan)
+
+
+def send_tokens(
+    job: DatasetRun, block: int, tokens: Tokens, spans: pa.Table, plan: Shape
+) -> Iterator[Parcel]:
+    """Sends the tokens of a block's spans to the parts that hold their rows."""
+    parts = parts_of(job, plan).holding(column(spans, "split"), column(spans, "uid"))
+    # A full order, so that a retry cuts the same parcels.
+    order = np.lexsort([column(spans, "position"), column(spans, "uid"), parts])
+    spans, parts = spans.take(order), parts[order]
+    starts, lengths = column(spans, "start"), column(spans, "length")
+    spans = spans.drop_columns(["split", "block", "start", "length"])
+    for lot in slices_by_weight(lengths, _CUT_TOKENS):
+        cut = gather(tokens, starts[lot], lengths[lot])
+        filled = with_columns(spans[lot], tokens=as_lists(cut, lengths[lot]))
+        yield from send(job, BY_PART, f"{block}-{lot.start}", filled, parts[lot])
+        progress.report("cut", done=len(cut))
+
+
+def assemble_part(
+    job: DatasetRun, part: int, spans: pa.Table, plan: Shape
+) -> Iterator[EncodedPart]:
+    """Puts a part's spans in their rows, and encodes the rows batch by batch."""
+    parts = parts_of(job, plan)
+    layout, batches = parts.batches(part)
+    tokens, lengths = from_lists(spans["tokens"])
+    order = np.lexsort([column(spans, "position"), column(spans, "uid")])
+    spans = with_columns(spans.drop_columns("tokens"), start=offsets(lengths)[:-1], length=lengths)
+    spans = spans.take(order)
+    url = storage.join(job.scratch, "encoded", str(part))
+    groups, hashes = [], []
+    with storage.open_write(url) as file:
+        writer = ChecksumWriter(file)
+        writer.write(to_bytes(_as_provenance(spans, layout)))
+        spans_size = writer.size
+        for batch, rows, row_lengths in _batches(tokens, spans, layout, batches):
+            data, group = encode_batch(layout, batch, rows, row_lengths)
+            writer.write(data)
+            groups.append(group)
+            hashes.append(rows_hash(batch * layout.batch_size, rows, row_lengths))
+    text = None
+    if isinstance(job, Job) and job.settings.detokenized:
+        text = _detokenize(job, f"{url}-text", layout, _batches(tokens, spans, layout, batches))
+    progress.report("assemble", done=len(groups))
+    yield EncodedPart(
+        url=url,
+        checksum=writer.checksum,
+        chunk=parts.chunk_of(part),
+        spans_size=spans_size,
+        groups=groups,
+        tokens=len(tokens),
+        content_hash=add_hashes(hashes),
+        text=text,
+    )
+
+
+def _detokenize(
+    job: Job, url: str, layout: Layout, batches: Iterator[tuple[int, Tokens, Ints]]
+) -> TextPart:
+    split = ((batch, np.split(rows, offsets(lengths)[1:-1])) for batch, rows, lengths in batches)
+    return write_text_part(url, load_decoder(job.tokenizer, job.tokenizer_url), layout, split)
+
+
+def _as_provenance(spans: pa.Table, layout: Layout) -> pa.Table:
+    batches = column(spans, "uid") // layout.batch_size
+    split = pa.repeat(layout.split, len(spans))
+    return with_columns(spans.drop_columns("start"), split=split, batch_idx=batches)
+
+
+def _batches(
+    tokens: Tokens, spans: pa.Table, layout: Layout, batches: range
+) -> Iterator[tuple[int, Tokens, Ints]]:
+    """Takes sorted spans. Yields each batch's number, its tokens, and the length of each row."""
+    uids, starts, lengths = (column(spans, name) for name in ("uid", "start", "length"))
+    row_starts = run_starts(uids)
+    row_lengths = _row_lengths(
+        uids, column(spans, "position"), lengths, row_starts, layout, batches
+    )
+    for rank, batch in enumerate(batches):
+        first = rank * layout.batch_size
+        last = min(first + layout.batch_size, len(row_lengths))
+        held = slice(row_starts[first], row_starts[last])
+        yield batch, gather(tokens, starts[held], lengths[held]), row_lengths[first:last]
+
+
+def _row_lengths(
+    uids: Ints, columns: Ints, lengths: Ints, row_starts: Ints, layout: Layout, batches: range
+) -> Ints:
+    """Measures the rows, and makes sure that sorted spans fill each one exactly once."""
+    ends = offsets(lengths)
+    row_lengths = np.diff(ends[row_starts])
+    wanted = layout.uids(batches)
+    expected_columns = ends[:-1] - np.repeat(ends[row_starts[:-1]], np.diff(row_starts))
+    if not (
+        np.array_equal(uids[row_starts[:-1]], np.arange(wanted.start, wanted.stop))
+        and np.array_equal(columns, expected_columns)
+        and (layout.short_rows or np.all(row_lengths == layout.row_length))
+    ):
+        raise DataError(
+            f"tokens for batches {batches[0]} to {batches[-1]} were lost or doubled between "
+            "steps; run again, and report this with the runner's name if it recurs"
+        )
+    return row_lengths

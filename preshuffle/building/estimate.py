@@ -1,0 +1,172 @@
+"""Sizes up a build from a sample of its input."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import zstandard
+
+from preshuffle.arrays import Tokens, column, with_columns
+from preshuffle.building.blocks import INDEX_SCHEMA
+from preshuffle.building.job import Job
+from preshuffle.building.lots import Lot, open_shard
+from preshuffle.building.pretokenized import index_documents
+from preshuffle.planning import mixing
+from preshuffle.planning.mixing import Ring
+from preshuffle.planning.schedule import fewest_rows
+from preshuffle.planning.selection import is_kept, select
+from preshuffle.reading.pairs import PairReader, holds_tokens, is_pair_file
+from preshuffle.reading.records import Records
+from preshuffle.reading.shards import Shard
+
+_PROBES = 8
+# Stored bytes that all probes read together (unless they inflate more than eightfold), and the
+# share of that which is tokenized.
+_SCANNED_BYTES = 64 * 2**20
+_TOKENIZED_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Tokenized records. Each row of `index` has a `scale`: how many records it stands for."""
+
+    stored_bytes: int
+    index: pa.Table
+    tokens: Tokens
+
+    @property
+    def store_bytes(self) -> int:
+        """The size of the blocks of the whole input."""
+        tokens = column(self.index, "length") @ column(self.index, "scale")
+        return int(tokens * self.tokens.itemsize)
+
+    @property
+    def compression(self) -> float:
+        """A chunk's size over that of its raw tokens."""
+        return len(zstandard.compress(self.tokens.tobytes(), 1)) / max(self.tokens.nbytes, 1)
+
+
+def take_sample(job: Job, shards: Sequence[Shard]) -> Sample:
+    texts = [shard for shard in shards if not is_pair_file(shard.url, job.settings)]
+    bins = [s for s in shards if is_pair_file(s.url, job.settings) and holds_tokens(s.url)]
+    samples = [_sample_texts(job, texts)] if texts else []
+    for source in sorted({shard.source for shard in bins}):
+        samples += _sample_pairs(job, [shard for shard in bins if shard.source == source])
+    return Sample(
+        sum(sample.stored_bytes for sample in samples),
+        pa.concat_tables(sample.index for sample in samples),
+        np.concatenate([sample.tokens for sample in samples]),
+    )
+
+
+def _sample_pairs(job: Job, bins: Sequence[Shard]) -> Iterator[Sample]:
+    """Lets the start of a .bin stand for it and for those that follow, up to the next probe."""
+    stride = -(-len(bins) // _PROBES)
+    for first in range(0, len(bins), stride):
+        group = bins[first : first + stride]
+        shard = max(group, key=lambda each: each.size)
+        piece = next(iter(PairReader(shard.url, shard.name, job.settings)), None)
+        if piece is None:
+            yield _sample_nothing(job)
+            continue
+        records = piece.parse()
+        ids, index = index_documents(job, records, shard)
+        scale = sum(each.size for each in group) / max(records.tokens.nbytes, 1)
+        index = with_columns(index, scale=np.full(len(index), max(1.0, scale)))
+        yield Sample(records.tokens.nbytes, index, ids)
+
+
+def _sample_nothing(job: Job) -> Sample:
+    index = with_columns(INDEX_SCHEMA.empty_table(), scale=np.zeros(0))
+    return Sample(0, index, np.zeros(0, job.token_type))
+
+
+def _sample_texts(job: Job, shards: Sequence[Shard]) -> Sample:
+    """Cuts the shards into stretches of about equal size, and samples the start of each.
+
+    A compressed shard cannot be entered in the middle, so a large, sorted one misleads this.
+    """
+    ends = np.cumsum([shard.size or 1 for shard in shards])
+    evenly = np.searchsorted(ends, np.arange(_PROBES) * ends[-1] // _PROBES, side="right")
+    new_source = [n for n in range(1, len(shards)) if shards[n].source != shards[n - 1].source]
+    firsts = sorted({*evenly.tolist(), *new_source[: 32 * _PROBES]})
+    stride = max(1, int(min(ends[-1], _SCANNED_BYTES)) // _TOKENIZED_BYTES)
+    read, indexes, tokens = 0, [], []
+    for first, end in zip(firsts, [*firsts[1:], len(shards)], strict=True):
+        lot, stored, seen, taken = Lot(job), 0, 0, 0
+        for shard, records, stored in _scan(job, shards[first:end]):
+            some = _every(stride, records)
+            lot.add(some, shard.name, shard.source)
+            seen, taken = seen + sum(map(len, records.texts)), taken + sum(map(len, some.texts))
+            if max(stored, seen // 8) >= _SCANNED_BYTES // len(firsts):
+                break
+        ids, index = lot.encode()
+        unread = max(1.0, sum(shard.size for shard in shards[first:end]) / max(stored, 1))
+        indexes.append(
+            with_columns(index, scale=np.full(len(index), unread * seen / max(taken, 1)))
+        )
+        tokens.append(ids)
+        read += stored
+    return Sample(read, pa.concat_tables(indexes), np.concatenate(tokens))
+
+
+def _scan(job: Job, shards: Sequence[Shard]) -> Iterator[tuple[Shard, Records, int]]:
+    """Yields records, with the stored bytes read so far."""
+    stored = 0
+    for shard in shards:
+        reader = open_shard(job, shard)
+        for piece in reader:
+            yield shard, piece.parse(), stored + reader.bytes_read
+        stored += reader.bytes_read
+
+
+def _every(stride: int, records: Records) -> Records:
+    return Records(
+        texts=records.texts[::stride],
+        lines=records.lines[::stride],
+        fields={path: values[::stride] for path, values in records.fields.items()},
+        whole=records.whole and records.whole[::stride],
+        rejects=records.rejects[::stride],
+    )
+
+
+@dataclass(frozen=True)
+class Forecast:
+    documents: int
+    epoch_tokens: int
+    batches: int
+    epochs: float
+    row_bytes: int
+    # Each source's tokens and passes in an epoch.
+    quotas: dict[str, int]
+    passes: dict[str, float]
+    # Sources that the settings name and the sample lacks. With any, mixing is left out.
+    unseen: list[str]
+
+
+def forecast(sample: Sample, job: Job) -> Forecast:
+    """Scales the sample up through the recipe. Copies outside the sample are not foreseen."""
+    settings, special = job.settings, len(job.tokenizer.prefix + job.tokenizer.suffix)
+    index = select(
+        with_columns(sample.index, document=np.arange(len(sample.index))), settings, special
+    )
+    counts = column(index, "scale") * is_kept(index) * ~column(index, "held_out")
+    weighed = counts * mixing.usable_tokens(index, settings)
+    rings = {
+        name: Ring(*np.array([[0], [round(counts[rows].sum())], [round(weighed[rows].sum())]]))
+        for name, rows in mixing.by_source(index).items()
+        if counts[rows].any()
+    }
+    unseen = sorted((settings.repeats | settings.weights).keys() - rings.keys())
+    sizes = {name: ring.size for name, ring in rings.items()}
+    quotas = sizes if unseen else mixing.set_quotas(rings, settings)
+    passes = {name: quotas[name] / size for name, size in sizes.items()}
+    documents = round(sum(ring.documents[0] * passes[name] for name, ring in rings.items()))
+    tokens = sum(quotas.values())
+    rows = fewest_rows(documents, tokens, settings)
+    batches = settings.steps or rows // settings.batch_size
+    row_tokens = tokens / max(rows, 1) * settings.row_length / settings.stride
+    row_bytes = batches * settings.batch_size * row_tokens * job.token_type.itemsize
+    epochs = batches / max(rows // settings.batch_size, 1)
+    return Forecast(documents, tokens, batches, epochs, int(row_bytes), quotas, passes, unseen)

@@ -1,0 +1,70 @@
+"""The write step: joins a chunk's encoded parts into its Parquet file, and their spans too."""
+
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from preshuffle import storage
+from preshuffle.building.assemble import EncodedPart, Shape, parts_of
+from preshuffle.building.blocks import read_checked
+from preshuffle.building.job import DatasetRun
+from preshuffle.building.texts import join_text_parts
+from preshuffle.formats import provenance
+from preshuffle.formats.encoder import MAGIC, encode_footer
+from preshuffle.formats.hashing import add_hashes, checksum
+from preshuffle.formats.layout import Layout, Split
+from preshuffle.formats.manifest import OutputFile
+from preshuffle.running import progress
+from preshuffle.running.staging import stage, staged
+from preshuffle.tables import from_bytes
+
+
+class WrittenChunk(msgspec.Struct, frozen=True, kw_only=True):
+    split: Split
+    files: list[OutputFile]
+    tokens: int
+    content_hash: str
+
+
+def write_chunk(
+    job: DatasetRun, keyed: tuple[int, Iterable[EncodedPart]], plan: Shape
+) -> Iterator[WrittenChunk]:
+    """Streams the parts into the staging folder, then deletes them."""
+    key, parts = keyed[0], sorted(keyed[1], key=lambda part: part.groups[0].batch)
+    # Stands in for the parts when this step is tried again.
+    receipt = storage.join(job.scratch, "written", str(key))
+    if not storage.exists(receipt):
+        written = _join(job, *parts_of(job, plan).locate(key), parts)
+        storage.write(receipt, msgspec.json.encode(written))
+    for part in parts:
+        storage.remove(part.url)
+        if part.text:
+            storage.remove(part.text.url)
+    yield msgspec.json.decode(storage.read(receipt), type=WrittenChunk)
+
+
+def _join(job: DatasetRun, layout: Layout, number: int, parts: list[EncodedPart]) -> WrittenChunk:
+    chunk = layout.chunk(number)
+    spans_path = provenance.spans_path(chunk)
+    footer = encode_footer(layout, [group for part in parts for group in part.groups])
+    with (
+        stage(job, chunk.path) as rows,
+        stage(job, spans_path) as spans,
+        provenance.table_writer(spans, provenance.SPANS_SCHEMA) as add_spans,
+    ):
+        rows.write(MAGIC)
+        for part in parts:
+            data = memoryview(read_checked(part.url, part.checksum))
+            add_spans(from_bytes(data[: part.spans_size]))
+            rows.write(data[part.spans_size :])
+            progress.report("write", done=len(part.groups))
+        rows.write(footer)
+    files = [staged(chunk.path, rows, checksum(footer)), staged(spans_path, spans)]
+    if texts := [part.text for part in parts if part.text]:
+        files.append(join_text_parts(job.staging, chunk, texts))
+    return WrittenChunk(
+        split=layout.split,
+        files=files,
+        tokens=sum(part.tokens for part in parts),
+        content_hash=add_hashes(part.content_hash for part in parts),
+    )

@@ -1,0 +1,83 @@
+"""Settings that drop documents by their text or their fields."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from preshuffle.errors import UsageError
+from preshuffle.filtering.conditions import Condition, parse_condition
+from preshuffle.options import Group, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterSettings(Group):
+    """Filters."""
+
+    min_doc_length: int = option(0, "Keep documents longer than N characters.", minimum=0)
+    max_doc_length: int | None = option(None, "Keep documents of at most N characters.", minimum=1)
+    keep_if: tuple[str, ...] = option(
+        (),
+        "Keep only documents whose field meets this, such as meta.lang=en,de or 'score>=0.5'; "
+        "also !=, <, <= and >. Repeat it for several, which must all hold.",
+        metavar="CONDITION",
+    )
+    drop_if: tuple[str, ...] = option(
+        (),
+        "Drop documents whose field meets this condition. Repeat it for several.",
+        metavar="CONDITION",
+    )
+    on_missing_field: Literal["stop", "drop", "keep"] = option(
+        "stop",
+        "What a record does that gives a condition no value to compare: stop the build, be "
+        "dropped and counted, or pass that condition.",
+    )
+    filter_preset: tuple[Literal["gopher", "c4"], ...] = option(
+        (),
+        "Drop documents that break published rules for English web text: Gopher's on quality and "
+        "repetition, or C4's on pages. Repeat it for both.",
+    )
+    filter_function: tuple[str, ...] = option(
+        (),
+        "Keep documents for which name(text, record) returns True. The module is in the current "
+        "folder or installed. Repeat it for several.",
+        metavar="MODULE:NAME",
+    )
+    decontaminate: tuple[str, ...] = option(
+        (),
+        "Drop documents that share a run of words with an evaluation text in this file, folder "
+        "or glob. Repeat it for several.",
+        metavar="PATH",
+    )
+    decontaminate_field: tuple[str, ...] = option(
+        ("text",),
+        "The field of the evaluation files that holds a text. Repeat it for several; each file "
+        "needs one of them.",
+        metavar="FIELD",
+    )
+    decontaminate_ngram: int = option(
+        13, "How many words in a row a document must share.", metavar="N", minimum=1, maximum=100
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_doc_length is not None and self.max_doc_length <= self.min_doc_length:
+            raise UsageError(
+                f"no document is longer than --min-doc-length {self.min_doc_length} and within "
+                f"--max-doc-length {self.max_doc_length}"
+            )
+        self.field_conditions()
+        for target in self.filter_function:
+            module, _, name = target.partition(":")
+            named = all(part.isidentifier() for part in [*module.split("."), name])
+            if not named or module == "__main__" or module.endswith(".py"):
+                raise UsageError(
+                    "--filter-function takes a module and a function, such as rules:keep for "
+                    f"keep() in rules.py, not {target!r}"
+                )
+        if not self.decontaminate_field or not all(self.decontaminate_field):
+            raise UsageError("--decontaminate-field needs the name of a field, such as question")
+        if not self.decontaminate and self.decontaminate_field != ("text",):
+            raise UsageError("--decontaminate-field needs evaluation files; set --decontaminate")
+
+    def field_conditions(self) -> list[Condition]:
+        keep = [parse_condition(text, keep=True) for text in self.keep_if]
+        return keep + [parse_condition(text, keep=False) for text in self.drop_if]

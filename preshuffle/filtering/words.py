@@ -1,0 +1,170 @@
+"""Normalises text, and hashes runs of its words, for decontamination.
+
+Lengths are counted in quarters of a word, because in a script written without spaces each
+character stands as a word of less than full weight.
+"""
+
+import functools
+import unicodedata
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from preshuffle.arrays import Ints, Keys, offsets
+
+WORD = 4
+# Han and kana take about two characters to a word; Thai, Lao, Tibetan, Myanmar and Khmer four.
+_UNSPACED = {
+    2: [(0x3005, 0x30FF), (0x31F0, 0x31FF), (0x3400, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x33FFF)],
+    1: [(0x0E00, 0x0FFF), (0x1000, 0x109F), (0x1780, 0x17FF)],
+}
+_LAST_CHARACTER = 0x34000
+_LETTER_BASE, _WORD_BASE = 0x9E3779B97F4A7C15, 0xD1342543DE82EF95
+_AT_ONCE = 2**16
+
+
+def normalise(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def segments(text: str) -> Iterator[str]:
+    """Yields `text`, normalised, in parts of bounded size that are cut between words."""
+    start = 0
+    while len(text) - start > _AT_ONCE:
+        end = start + _AT_ONCE
+        # Before a separator or a Han character, where normalising joins nothing across the cut.
+        safe = (at for at in range(end, start + _AT_ONCE // 2, -1) if _is_safe_cut(text[at]))
+        end = next(safe, end)
+        yield normalise(text[start:end])
+        start = end
+    yield normalise(text[start:])
+
+
+def _is_safe_cut(character: str) -> bool:
+    if character.isascii():
+        return not character.isalnum()
+    return character.isspace() or "\u3400" <= character <= "\u9fff"
+
+
+class Words:
+    """The words of several normalised texts, end to end. Text i has words bounds[i]:bounds[i+1]."""
+
+    def __init__(self, texts: list[str]) -> None:
+        self._joined = " ".join(["", *texts, ""])
+        codes = np.frombuffer(self._joined.encode("utf-32-le", "surrogatepass"), np.uint32)
+        weights = _weights().take(codes, mode="clip")
+        letter = weights == WORD
+        self._starts = np.flatnonzero((weights[1:] > 0) & ~(letter[1:] & letter[:-1])) + 1
+        self._letter = letter
+        text_starts = offsets(np.fromiter(map(len, texts), np.int64, len(texts)) + 1)
+        self.bounds: Ints = np.searchsorted(self._starts, text_starts)
+        # The weight of all the words before each word, then of all.
+        self.before = offsets(weights[self._starts])
+        self._all_spaced = self.before[-1] == WORD * len(self._starts)
+        self._sums = _prefix_sums(self._word_hashes(codes * (weights > 0)))
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def ends(self, firsts: Ints, weight: int) -> Ints:
+        """Returns where the shortest run of `weight` from each word ends, perhaps past the last."""
+        if self._all_spaced:
+            return firsts + -(-weight // WORD)
+        return np.searchsorted(self.before, self.before[firsts] + weight)
+
+    def runs(self, firsts: Ints, weight: int, limits: Ints) -> tuple[Ints, Ints]:
+        """Returns the first and end words of the runs of `weight` that end within their limit."""
+        ends = self.ends(firsts, weight)
+        fits = ends <= limits
+        return firsts[fits], ends[fits]
+
+    def limits(self) -> Ints:
+        """Returns, for each word, where its text ends."""
+        return np.repeat(self.bounds[1:], np.diff(self.bounds))
+
+    def text_of(self, words: Ints) -> Ints:
+        return np.searchsorted(self.bounds, words, "right") - 1
+
+    def hashes(self, firsts: Ints, ends: Ints) -> Keys:
+        """Returns a hash of each run of words that does not depend on where the run stands."""
+        inverse = _powers(pow(_WORD_BASE, -1, 2**64), len(self) + 1)
+        hashes: Keys = (self._sums[ends] - self._sums[firsts]) * inverse[firsts]
+        return hashes
+
+    def spell(self, first: int, end: int) -> str:
+        """Returns a run's words, with spaces between them if their script has spaces."""
+        parts = []
+        for start in self._starts[first:end].tolist():
+            if self._letter[start]:
+                parts.append(f" {self._joined[start : start + self._letter[start:].argmin()]} ")
+            else:
+                parts.append(self._joined[start])
+        return " ".join("".join(parts).split())
+
+    def _word_hashes(self, codes: NDArray[np.uint32]) -> Keys:
+        """Separators must be 0 in `codes`, so that a sum up to the next word is a word's own."""
+        terms = codes * _powers(_LETTER_BASE, len(codes))
+        inverse = _powers(pow(_LETTER_BASE, -1, 2**64), len(codes))
+        hashes: Keys = np.add.reduceat(terms, self._starts) * inverse[self._starts]
+        # Scrambled, or the two polynomials would let letters trade places between words.
+        for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+            hashes ^= hashes >> np.uint64(31)
+            hashes *= np.uint64(factor)
+        hashes ^= hashes >> np.uint64(31)
+        return hashes
+
+
+def batches(texts: list[str], overlap: int) -> Iterator[tuple[Words, list[int], list[bool]]]:
+    """Yields bounded amounts of words, the text each part is from, and whether the part ends it.
+
+    A long text comes in parts, each of which begins with the last `overlap` words' weight of the
+    part before, so that every run of that weight lies whole in some part.
+    """
+    parts: list[str] = []
+    owners: list[int] = []
+    size = 0
+    for index, text in enumerate(texts):
+        for number, part in enumerate(segments(text)):
+            if number:
+                words = Words(parts)
+                yield words, owners, [True] * (len(owners) - 1) + [False]
+                first = int(np.searchsorted(words.before, words.before[-1] - overlap * WORD - WORD))
+                part = f"{words.spell(max(first, words.bounds[-2]), len(words))} {part}"
+                parts, owners, size = [], [], 0
+            parts.append(part)
+            owners.append(index)
+            size += len(part) + 1
+        if size >= _AT_ONCE or index == len(texts) - 1:
+            yield Words(parts), owners, [True] * len(owners)
+            parts, owners, size = [], [], 0
+
+
+def _prefix_sums(hashes: Keys) -> Keys:
+    sums = np.zeros(len(hashes) + 1, np.uint64)
+    np.cumsum(hashes * _powers(_WORD_BASE, len(hashes)), out=sums[1:])
+    return sums
+
+
+def _powers(base: int, count: int) -> Keys:
+    """Returns 1, base, base**2 and so on, modulo 2**64."""
+    return _power_table(base, max(18, count.bit_length()))[:count]
+
+
+@functools.lru_cache(maxsize=8)
+def _power_table(base: int, bits: int) -> Keys:
+    factors = np.full(2**bits, base, np.uint64)
+    factors[0] = 1
+    return np.cumprod(factors, dtype=np.uint64)
+
+
+@functools.cache
+def _weights() -> NDArray[np.uint8]:
+    """Returns each character's weight as the start of a word: 0 for one that separates words."""
+    kinds = map(unicodedata.category, map(chr, range(_LAST_CHARACTER + 1)))
+    weights = np.array([WORD * (kind[0] in "LMN") for kind in kinds], np.uint8)
+    weights[0xFE00:0xFE10] = 0  # Variation selectors, which trail emoji, are classed as marks.
+    for weight, ranges in _UNSPACED.items():
+        for first, last in ranges:
+            weights[first : last + 1] = np.minimum(weights[first : last + 1], weight)
+    return weights

@@ -1,0 +1,66 @@
+"""Checksums of files, and the hash of rows that no encoding affects."""
+
+from collections.abc import Iterable
+from typing import IO, Any
+
+import numpy as np
+import xxhash
+
+from preshuffle import storage
+from preshuffle.arrays import Ints, Tokens, offsets
+
+
+def checksum(data: Any) -> str:
+    """Returns the XXH3-128 of a buffer, as `xxhsum -H2` prints it."""
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def file_checksum(url: str) -> str:
+    state = xxhash.xxh3_128()
+    with storage.open_read(url) as file:
+        while data := file.read(1 << 22):
+            state.update(data)
+    return state.hexdigest()
+
+
+class ChecksumWriter:
+    """Writes to a file, and keeps the size and checksum of what went in."""
+
+    closed = False
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._state = xxhash.xxh3_128()
+        self.size = 0
+
+    def write(self, data: Any) -> None:
+        self._file.write(data)
+        self._state.update(data)
+        self.size += memoryview(data).nbytes
+
+    @property
+    def checksum(self) -> str:
+        return self._state.hexdigest()
+
+
+def rows_hash(first_uid: int, tokens: Tokens, lengths: Ints) -> str:
+    """Hashes consecutive rows: the sum of each row's XXH3-128, as uint32s, seeded with its uid.
+
+    A sum lets workers hash any share of the rows, and the seed keeps the order in it.
+    """
+    wide = tokens.astype("<u4").view(np.uint8).data
+    bounds = (offsets(lengths) * 4).tolist()
+    total = sum(
+        xxhash.xxh3_128_intdigest(wide[bounds[row] : bounds[row + 1]], first_uid + row)
+        for row in range(len(lengths))
+    )
+    return _hex(total)
+
+
+def add_hashes(hashes: Iterable[str]) -> str:
+    """Joins the `rows_hash` of separate shares of the rows."""
+    return _hex(sum(int(each, 16) for each in hashes))
+
+
+def _hex(total: int) -> str:
+    return f"{total % 2**128:032x}"

@@ -1,0 +1,77 @@
+"""Adds the detokenized files to a finished dataset."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+
+from preshuffle import storage
+from preshuffle.building import rerun
+from preshuffle.building.job import staging_folder
+from preshuffle.building.texts import TextPart, join_text_parts, write_text_part
+from preshuffle.formats.hashing import file_checksum
+from preshuffle.formats.layout import SCRATCH_FOLDER, Chunk
+from preshuffle.formats.manifest import Manifest, OutputFile, read_manifest
+from preshuffle.inspecting.sweep import Stretch, choose_workers, stretches, sweep
+from preshuffle.running import publish
+from preshuffle.tokenizing.decoder import dataset_decoder
+
+
+def detokenize(root: str, workers: int | None = None) -> tuple[Manifest, int]:
+    """Writes the files that are missing or damaged. Returns the new manifest and their number."""
+    dataset_decoder(root, read_manifest(root))
+    storage.check_writable(root)
+    with rerun.lock_output(root):
+        publish.resume(root)
+        manifest = read_manifest(root)
+        rerun.refuse_foreign_files(root, manifest)
+        staging = staging_folder(root, manifest.build_id)
+        try:
+            files = list(_stage(root, manifest, staging, choose_workers(manifest, workers)))
+        except BaseException:
+            _clear(root, staging)
+            raise
+        if files:
+            manifest = publish.extend(root, manifest, files)
+        _clear(root, staging)
+    return manifest, len(files)
+
+
+def _stage(root: str, manifest: Manifest, staging: str, workers: int) -> Iterator[OutputFile]:
+    """Joins each chunk in this process, while the workers decode what comes next."""
+    whole = _whole_files(root, manifest)
+    wanted = [s for s in stretches(root, manifest, workers) if s.chunk.text_path not in whole]
+    decoded = sweep(_decode, wanted, workers, staging)
+    for chunk, parts in itertools.groupby(decoded, key=lambda each: each[0]):
+        yield join_text_parts(staging, chunk, _removing(part for _, part in parts))
+
+
+def _whole_files(root: str, manifest: Manifest) -> set[str]:
+    paths = {c.text_path for split in manifest.splits.values() for c in split.layout.chunks()}
+    whole = set()
+    for file in manifest.files:
+        with contextlib.suppress(FileNotFoundError):
+            url = storage.join(root, file.path)
+            if file.path in paths and file_checksum(url) == file.checksum:
+                whole.add(file.path)
+    return whole
+
+
+def _decode(stretch: Stretch, staging: str) -> tuple[Chunk, TextPart]:
+    url = storage.join(staging, f"{stretch.layout.split}-{stretch.batches.start}")
+    return stretch.chunk, write_text_part(url, stretch.decoder(), stretch.layout, stretch.read())
+
+
+def _removing(parts: Iterator[TextPart]) -> Iterator[TextPart]:
+    for part in parts:
+        yield part
+        storage.remove(part.url)
+
+
+def _clear(root: str, staging: str) -> None:
+    """Leaves alone the tokens that an interrupted --overwrite may have stored beside ours."""
+    storage.remove_tree(staging)
+    if storage.is_local(root):
+        with contextlib.suppress(OSError):
+            os.rmdir(os.path.dirname(staging))
+            os.rmdir(storage.join(root, SCRATCH_FOLDER))

@@ -1,0 +1,80 @@
+"""Runs a function over all batches of a finished dataset, on several cores."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import loky
+
+from preshuffle import Dataset, storage
+from preshuffle.arrays import Tokens
+from preshuffle.formats.layout import TOKENIZER_FOLDER, Chunk, Layout
+from preshuffle.formats.manifest import Manifest
+from preshuffle.formats.spec import TokenizerSpec
+from preshuffle.running.pool import new_executor
+from preshuffle.tokenizing.decoder import Decoder, load_decoder
+
+T = TypeVar("T")
+_MOST_STRETCH_TOKENS = 2**24
+_TOKENS_WORTH_A_PROCESS = 2**23
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive batches of one chunk."""
+
+    root: str
+    tokenizer: TokenizerSpec
+    layout: Layout
+    chunk: Chunk
+    batches: range
+
+    def decoder(self) -> Decoder:
+        url = storage.join(self.root, TOKENIZER_FOLDER, self.tokenizer.file)
+        return load_decoder(self.tokenizer, url)
+
+    def read(self) -> Iterator[tuple[int, Sequence[Tokens]]]:
+        dataset = Dataset(self.root, self.layout.split)
+        return ((batch, dataset.rows(batch)) for batch in self.batches)
+
+
+def choose_workers(manifest: Manifest, asked: int | None) -> int:
+    worth_starting = 1 + manifest.accounts.tokens.written // _TOKENS_WORTH_A_PROCESS
+    return asked or min(int(loky.cpu_count()), worth_starting)
+
+
+def stretches(root: str, manifest: Manifest, workers: int) -> list[Stretch]:
+    """Cuts a dataset that has a tokenizer into stretches, a few at least for each worker."""
+    assert manifest.tokenizer is not None
+    found = []
+    for summary in manifest.splits.values():
+        layout = summary.layout
+        by_size = _MOST_STRETCH_TOKENS // (layout.batch_size * layout.row_length)
+        size = max(1, min(by_size, layout.batches // (4 * workers)))
+        found += [
+            Stretch(root, manifest.tokenizer, layout, chunk, chunk.batches[first : first + size])
+            for chunk in layout.chunks()
+            for first in range(0, len(chunk.batches), size)
+        ]
+    return found
+
+
+def sweep(
+    function: Callable[..., T], items: Sequence[Stretch], workers: int, *arguments: Any
+) -> Iterator[T]:
+    """Yields `function(item, *arguments)` in order, and runs only a little ahead of the caller."""
+    if workers == 1:
+        yield from (function(item, *arguments) for item in items)
+        return
+    executor = new_executor(workers)
+    try:
+        waiting = deque[Future[T]]()
+        for item in items:
+            waiting.append(executor.submit(function, item, *arguments))
+            if len(waiting) > 2 * workers:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+    finally:
+        executor.shutdown(kill_workers=True)

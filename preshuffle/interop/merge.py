@@ -1,0 +1,190 @@
+"""Joins .bin/.idx pairs into one, with one index open at a time."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from preshuffle import storage
+from preshuffle.errors import DataError, UsageError
+from preshuffle.formats.megatron import MAX_LENGTH, Impl, Integers, read_index, steps, write_index
+from preshuffle.formats.pair_names import strip_suffix, with_suffix
+
+_SUFFIXES = (".bin", ".idx")
+_BYTES_PER_READ = 16 << 20
+_BYTES_PER_KERNEL_COPY = 256 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair:
+    """A pair that passed every check."""
+
+    prefix: str
+    dtype: np.dtype[Any]
+    sequences: int
+    documents: int
+    tokens: int
+
+
+def merge(inputs: Sequence[str], output: str, impl: Impl, overwrite: bool) -> list[Pair]:
+    """Joins the pairs that `inputs` name into the pair `output`, and returns them in order."""
+    output = output_prefix(output, "--output-prefix", overwrite)
+    # A shell's `parts/*` names each pair twice.
+    found = {_real(prefix): prefix for each in inputs for prefix in _find_pairs(each, output)}
+    pairs = [check_pair(prefix) for prefix in found.values()]
+    concatenate(pairs, output, impl)
+    return pairs
+
+
+def output_prefix(output: str, flag: str, overwrite: bool) -> str:
+    """Returns the absolute prefix of a pair that may be written, or refuses `output`."""
+    given = strip_suffix(output)
+    if given.rpartition("/")[2] in ("", ".", "..") or re.fullmatch(r"\w+://[^/]*", given):
+        example = storage.shown(storage.join(given, "corpus"))
+        raise UsageError(f"{flag} {storage.shown(output)} is a folder; add a name, as in {example}")
+    prefix = storage.absolute(given)
+    storage.check_writable(prefix.rpartition("/")[0] or "/")
+    for url in (with_suffix(prefix, suffix) for suffix in _SUFFIXES):
+        if storage.is_local(url) and os.path.isdir(url):
+            raise UsageError(f"{url} is a folder; choose another {flag}")
+        if not overwrite and storage.exists(url):
+            raise UsageError(f"{storage.shown(url)} exists; add --overwrite to replace it")
+    return prefix
+
+
+def check_pair(prefix: str) -> Pair:
+    index = read_index(prefix)
+    if index.lengths.itemsize > 4 and (longest := int(index.lengths.max(initial=0))) > MAX_LENGTH:
+        raise DataError(
+            f"{storage.shown(prefix)} has a sequence of {longest:,} tokens, and a merged .idx "
+            f"holds at most {MAX_LENGTH:,} in one; split that document"
+        )
+    return Pair(
+        prefix=prefix,
+        dtype=index.dtype,
+        sequences=index.sequence_count,
+        documents=index.document_count,
+        tokens=index.token_count,
+    )
+
+
+def concatenate(pairs: Sequence[Pair], output: str, impl: Impl = "mmap") -> None:
+    """Writes one or more pairs as one. An .idx is never seen beside a .bin that is not its own."""
+    first = pairs[0]
+    for pair in pairs:
+        if pair.dtype != first.dtype:
+            raise DataError(
+                f"{storage.shown(pair.prefix)} holds {pair.dtype.name} tokens, but "
+                f"{storage.shown(first.prefix)} holds {first.dtype.name}; merge only pairs from "
+                "one tokenizer"
+            )
+    counts = sum(pair.sequences for pair in pairs), sum(pair.documents for pair in pairs)
+    bin_url, index_url = (with_suffix(output, suffix) for suffix in _SUFFIXES)
+    with storage.open_write(index_url) as index_file:
+        write_index(index_file, first.dtype, _lengths(pairs), _documents(pairs), *counts, impl)
+        index_file.flush()
+        with storage.open_write(bin_url) as bin_file:
+            for pair in pairs:
+                _append(pair, bin_file, storage.is_local(output))
+            bin_file.flush()
+            storage.remove(index_url)
+
+
+def _find_pairs(given: str, output: str) -> list[str]:
+    """Returns the pair that `given` names, or else the pairs directly in that folder."""
+    prefix = storage.absolute(strip_suffix(given))
+    named = not given.endswith("/") and any(
+        storage.exists(with_suffix(prefix, suffix)) for suffix in _SUFFIXES
+    )
+    folder = storage.absolute(given)
+    names = {name[:-4] for name in _file_names(folder) if name.endswith(_SUFFIXES)}
+    within = [storage.join(folder, name) for name in sorted(names, key=_natural)]
+    within = [each for each in within if _real(each) != _real(output)]
+    if named and _real(prefix) != _real(output):
+        if within:
+            raise UsageError(
+                f"--input {storage.shown(given)} is both a pair and a folder of pairs; add .bin "
+                "or / to say which"
+            )
+        return [prefix]
+    if within:
+        return within
+    if named:
+        raise UsageError(f"--input {storage.shown(given)} is the output; choose another prefix")
+    raise DataError(
+        f"--input {storage.shown(given)} is neither a .bin/.idx pair nor a folder with pairs to "
+        "merge; check the path"
+    )
+
+
+def _file_names(folder: str) -> list[str]:
+    if storage.is_local(folder):
+        # Unlike `entries`, this shows a broken link, whose pair must not go missing in silence.
+        names = os.listdir(folder) if os.path.isdir(folder) else []
+    else:
+        names = [] if storage.is_web(folder) else list(storage.entries(folder))
+    return [name for name in names if "/" not in name and not name.startswith(".")]
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    """Sorts part2 before part10."""
+    pieces = re.split(r"([0-9]+)", name)
+    return [int(piece) if number % 2 else piece for number, piece in enumerate(pieces)], name
+
+
+def _real(prefix: str) -> str:
+    url = with_suffix(prefix, ".bin")
+    return os.path.realpath(url) if storage.is_local(url) else url
+
+
+def _lengths(pairs: Sequence[Pair]) -> Iterator[Integers]:
+    for pair in pairs:
+        lengths = read_index(pair.prefix, check=False).lengths
+        if len(lengths) != pair.sequences:
+            raise _changed(pair)
+        yield from (lengths[step] for step in steps(pair.sequences))
+
+
+def _documents(pairs: Sequence[Pair]) -> Iterator[Integers]:
+    """Yields the joined document index: [0, 2, 3] and [0, 1] give [0, 2, 3, 4]."""
+    yield np.zeros(1, np.int64)
+    before = 0
+    for pair in pairs:
+        index = read_index(pair.prefix, check=False)
+        if index.document_count != pair.documents:
+            raise _changed(pair)
+        for step in steps(pair.documents):
+            yield index.documents_of(slice(step.start + 1, step.stop + 1)) + before
+        before += pair.sequences
+
+
+def _append(pair: Pair, target: IO[bytes], local_target: bool) -> None:
+    url, copied = with_suffix(pair.prefix, ".bin"), 0
+    with storage.open_read(url) as source:
+        if local_target and storage.is_local(url):
+            target.flush()
+            copied = _copy_in_kernel(source.fileno(), target.fileno())
+        while data := source.read(_BYTES_PER_READ):
+            target.write(data)
+            copied += len(data)
+    if copied != pair.tokens * pair.dtype.itemsize:
+        raise _changed(pair)
+
+
+def _copy_in_kernel(source: int, target: int) -> int:
+    """Copies as much as the kernel will, moves both positions on, and returns the count."""
+    copied = 0
+    try:
+        while count := os.copy_file_range(source, target, _BYTES_PER_KERNEL_COPY):
+            copied += count
+    except (AttributeError, OSError):
+        # Not Linux, or two file systems. A real fault shows again in the plain copy.
+        pass
+    return copied
+
+
+def _changed(pair: Pair) -> DataError:
+    return DataError(f"{storage.shown(pair.prefix)} changed while it was read; run again")

@@ -1,0 +1,83 @@
+"""Whole-word marks for Chinese: the word 通过 is stored as the tokens 通 and ##过."""
+
+import functools
+import json
+import re
+from collections.abc import Collection
+
+from preshuffle import storage
+from preshuffle.errors import UsageError
+from preshuffle.formats.spec import SENTENCEPIECE_FILE, TokenizerSpec
+from preshuffle.interop.tokenize.segmenting.libraries import word_finder
+from preshuffle.interop.tokenize.segmenting.settings import SegmentSettings
+
+VOCABULARY_FILES = ("tokenizer.json", "vocab.txt")
+_CHINESE = re.compile("[\u4e00-\u9fa5]")
+_MARK = "##"
+_LONGEST_WORD_TOKENS = 6
+
+
+def find_words(text: str, settings: SegmentSettings) -> list[str]:
+    """Returns the words of `text`. Joined by nothing, they are the text to tokenize."""
+    if not settings.cn_splited:
+        return word_finder()(text)
+    # A delimiter that is itself a word stands between two others, and so leaves two empty fields.
+    words, gaps = [], 0
+    for field in text.split(settings.cn_split_dimer):
+        gaps = 0 if field else gaps + 1
+        if gaps % 2 == 0:
+            words.append(field or settings.cn_split_dimer)
+    return words
+
+
+class Vocabulary:
+    """A WordPiece vocabulary, grown by a marked form of each Chinese character that lacks one.
+
+    New tokens follow the highest id, in the order of their characters' ids.
+    """
+
+    def __init__(self, spec: TokenizerSpec, data: bytes) -> None:
+        self._definition = {} if spec.file == SENTENCEPIECE_FILE else json.loads(data)
+        model = self._definition.get("model", {})
+        if model.get("continuing_subword_prefix") != _MARK:
+            raise UsageError(
+                f"--cn-whole-word-segment needs a WordPiece tokenizer, and {spec.name} is not one; "
+                "set --tokenizer to one such as google-bert/bert-base-chinese"
+            )
+        # Added tokens are listed here too, or a loader would renumber them after the new ones.
+        self._ids: dict[str, int] = model["vocab"]
+        self._ids |= {each["content"]: each["id"] for each in self._definition["added_tokens"]}
+        self.highest_id = max(self._ids.values())
+        for token in sorted(filter(_CHINESE.fullmatch, self._ids), key=self._ids.__getitem__):
+            if _MARK + token not in self._ids:
+                self.highest_id += 1
+                self._ids[_MARK + token] = self.highest_id
+        self._tokens = {number: token for token, number in self._ids.items()}
+        self._chinese = {number for token, number in self._ids.items() if _CHINESE.search(token)}
+
+    def files(self) -> dict[str, bytes]:
+        """Returns the grown tokenizer, and its tokens with one on the line of each id."""
+        lines = (self._tokens.get(n, f"[no token {n}]") for n in range(self.highest_id + 1))
+        texts = json.dumps(self._definition, ensure_ascii=False), "\n".join([*lines, ""])
+        return dict(zip(VOCABULARY_FILES, map(str.encode, texts), strict=True))
+
+    def mark(self, ids: list[int], words: Collection[str]) -> list[int]:
+        """Marks the longest run of tokens that spells any of `words`, from each Chinese token on.
+
+        A token that has no marked form stays as it is.
+        """
+        tokens, marked, start = [self._tokens[each] for each in ids], list(ids), 0
+        while start < len(ids):
+            end = start + 1
+            if ids[start] in self._chinese:
+                ends = range(min(start + _LONGEST_WORD_TOKENS, len(ids)), end, -1)
+                end = next((at for at in ends if "".join(tokens[start:at]) in words), end)
+                for at in range(start + 1, end):
+                    marked[at] = self._ids.get(_MARK + tokens[at], ids[at])
+            start = end
+        return marked
+
+
+@functools.lru_cache(maxsize=1)
+def load_vocabulary(spec: TokenizerSpec, url: str) -> Vocabulary:
+    return Vocabulary(spec, storage.read(url))

@@ -1,0 +1,139 @@
+"""The settings of `tokenize`: a build's, with the spellings of PaddleNLP's and NeMo's scripts."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from preshuffle import options
+from preshuffle.borrowed import borrowed, given_flags, ignored
+from preshuffle.building.settings import RunSettings, Settings
+from preshuffle.errors import UsageError
+from preshuffle.filtering.settings import FilterSettings
+from preshuffle.interop.tokenize.segmenting.settings import SegmentSettings
+from preshuffle.options import Group, option
+from preshuffle.reading.settings import InputSettings, ReadSettings
+from preshuffle.tokenizing.settings import EngineSettings, TokenizerSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairSettings(Group):
+    """Output."""
+
+    output_prefix: str = option("", "Write PREFIX.bin and PREFIX.idx.", metavar="PREFIX")
+    overwrite: bool = option(False, "Replace files that exist.")
+    per_shard: bool = option(
+        False,
+        "Write a pair for each shard, named as NeMo expects: 00.jsonl.zst gives "
+        "PREFIX_00_text_document.",
+    )
+    data_impl: Literal["mmap", "lazy"] = option(
+        "mmap",
+        "The layout of the .idx. lazy is PaddleNLP's, which Megatron and GPT-NeoX cannot read.",
+        aliases=("--dataset-impl",),
+    )
+    append_eos: bool = option(
+        False,
+        "End each document with the tokenizer's EOS. --eos names another token.",
+        aliases=("--append-eod",),
+    )
+    max_docs: int | None = option(
+        None,
+        "Write only the first N documents that are kept.",
+        minimum=1,
+        aliases=("--max_doc_num",),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizeRunSettings(Group):
+    """How the job runs (none of these changes the result)."""
+
+    workers: int | None = borrowed(RunSettings, "workers")
+    work_dir: str | None = borrowed(
+        RunSettings,
+        "work_dir",
+        help="Keep tokenized text here, for later runs and builds. Default: a hidden folder beside "
+        "the output, removed on success.",
+    )
+    block_size: float | None = borrowed(RunSettings, "block_size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NemoSettings(Group):
+    """NeMo's flags that are more than another spelling."""
+
+    json_keys: tuple[str, ...] = option((), "--text-field, for one field only.", metavar="FIELD")
+    tokenizer_type: str | None = option(
+        None, "--tokenizer, unless that or --tokenizer-model names another.", metavar="NAME"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class IgnoredSettings(Group):
+    """Flags of PaddleNLP's and NeMo's scripts that have no effect."""
+
+    log_interval: int | None = ignored("progress is shown by time")
+    tokenizer_name: str | None = ignored("the tokenizer's files say what class it has")
+    tokenizer_library: str | None = ignored("the tokenizer's files say what runs it")
+    data_format: str | None = ignored("see --input-format")
+    chunk_size: int | None = ignored("see --block-size")
+    preproc_folder: bool | None = ignored("--input may always be a folder")
+    keep_newlines: bool | None = ignored("line breaks are kept unless --strip is given")
+    use_fast: bool | None = ignored("see --tokenizer-engine")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizeSettings(
+    InputSettings,
+    PairSettings,
+    TokenizerSettings,
+    SegmentSettings,
+    ReadSettings,
+    FilterSettings,
+    TokenizeRunSettings,
+    EngineSettings,
+    NemoSettings,
+    IgnoredSettings,
+):
+    """Every setting of `tokenize`."""
+
+    input: tuple[str, ...] = borrowed(InputSettings, "input", "--input_path")
+    text_field: tuple[str, ...] = borrowed(ReadSettings, "text_field", "--json_key", "--json-key")
+    tokenizer: str = borrowed(
+        TokenizerSettings, "tokenizer", "--model_name", "--model_name_or_path", "--tokenizer-model"
+    )
+    eos: str | None = borrowed(
+        TokenizerSettings,
+        "eos",
+        help="The token after each document. Without it or --append-eos, there is none.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.json_keys) > 1:
+            raise UsageError(
+                "--json-keys takes one field; run once for each, or join them with --text-field"
+            )
+        if self.append_eos and self.eos == "none":
+            raise UsageError("--append-eos and --eos none contradict each other; give one")
+        if self.output_prefix and self.output_prefix.rpartition("/")[2] in ("", ".", ".."):
+            example = f"{self.output_prefix.rstrip('/')}/corpus"
+            raise UsageError(f"--output-prefix starts the files' names; give one such as {example}")
+
+    @property
+    def without_effect(self) -> list[str]:
+        idle = {
+            "--chinese": self.chinese and not self.split_sentences,
+            "--cn-splited": self.cn_splited and not self.cn_whole_word_segment,
+        }
+        return given_flags(self, IgnoredSettings) + [flag for flag in idle if idle[flag]]
+
+    def for_tokenize_step(self, output: str) -> Settings:
+        """Returns the settings of a build in `output` that would store the same blocks."""
+        shared = InputSettings, TokenizerSettings, ReadSettings, FilterSettings, EngineSettings
+        values = options.values(self, *shared, TokenizeRunSettings)
+        values["text_field"] = self.json_keys or self.text_field
+        if self.tokenizer_type and self.tokenizer == TokenizerSettings.tokenizer:
+            values["tokenizer"] = self.tokenizer_type
+        if self.eos is None and not self.append_eos:
+            values["eos"] = "none"
+        return Settings(**values, output=output)

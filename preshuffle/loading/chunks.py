@@ -1,0 +1,124 @@
+"""Reads single row groups of a chunk, fetching only the footer and their own bytes."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from preshuffle import storage
+from preshuffle.arrays import Ints, column, offsets
+from preshuffle.errors import DataError
+from preshuffle.formats import decoder
+from preshuffle.formats.encoder import MAGIC, ROW_GROUP_CHECKSUMS
+from preshuffle.formats.layout import token_type
+from preshuffle.loading.fetching import Fetcher, File
+from preshuffle.loading.rows import Rows
+from preshuffle.storage.reader import Reader
+
+NUMBERS, TOKENS = ("uid", "batch_idx"), "token_ids"
+_COLUMNS = (*NUMBERS, TOKENS)
+_TAIL_SIZE = 8
+
+
+class OpenChunk:
+    """A chunk whose footer has been read. `starts` has each row group's first row, then the end."""
+
+    def __init__(self, fetcher: Fetcher, file: File, footer_checksum: str | None) -> None:
+        self._fetcher, self._file = fetcher, file
+        self.name = storage.shown(file.url)
+        tail = fetcher.read(file, max(0, file.size - _TAIL_SIZE), file.size)
+        start = file.size - _TAIL_SIZE - int.from_bytes(tail[:4], "little")
+        if tail[4:] != MAGIC or start < len(MAGIC):
+            raise DataError(f"{self.name} is damaged or is not Parquet; copy it again")
+        footer = fetcher.read(file, start, file.size, footer_checksum)
+        with self._decoding():
+            self._metadata = metadata = pq.read_metadata(pa.BufferReader(footer))
+            self._token_type = self._check_columns(metadata.schema.to_arrow_schema())
+        counts = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
+        self.starts = offsets(np.array(counts, np.int64))
+        self.rows = int(self.starts[-1])
+        # A tool that rewrites a chunk may copy the checksums, which then no longer hold.
+        ours = metadata.created_by == decoder.CREATED_BY
+        listed = (metadata.metadata or {}).get(ROW_GROUP_CHECKSUMS, b"") if ours else b""
+        self._checksums = dict(enumerate(listed.decode(errors="replace").split()))
+
+    def group_of(self, row: int) -> int:
+        return int(np.searchsorted(self.starts, row, "right")) - 1
+
+    def read_rows(self, group: int) -> tuple[Ints, Ints, Rows]:
+        """Returns the uids, the batch numbers and the rows of a row group."""
+        if group in self._checksums:
+            _, data = self._fetch(group, _COLUMNS, self._checksums[group])
+            return decoder.decode_batch(data, token_type(2**self._token_type.bit_width - 1))
+        table = self.read(group, _COLUMNS)
+        tokens = pc.list_flatten(table[TOKENS])
+        if tokens.null_count:
+            raise self._nulls(group)
+        lengths = pc.list_value_length(table[TOKENS]).to_numpy().astype(np.int64)
+        return column(table, "uid"), column(table, "batch_idx"), Rows(tokens.to_numpy(), lengths)
+
+    def read(self, group: int, columns: Sequence[str]) -> pa.Table:
+        """Returns columns of a row group, whichever tool wrote it."""
+        start, data = self._fetch(group, columns)
+        with self._decoding():
+            source = _Excerpt(data, start, self._file.size)
+            file = pq.ParquetFile(source, metadata=self._metadata, pre_buffer=False)
+            table = file.read_row_group(group, list(columns), use_threads=False)
+        if any(each.null_count for each in table.columns):
+            raise self._nulls(group)
+        return table
+
+    def _fetch(
+        self, group: int, columns: Sequence[str], expected: str | None = None
+    ) -> tuple[int, bytes]:
+        """Returns where the columns start in the file, and their bytes, from one request."""
+        described = self._metadata.row_group(group)
+        stored = map(described.column, range(described.num_columns))
+        wanted = [each for each in stored if each.path_in_schema.split(".")[0] in columns]
+        starts = [each.dictionary_page_offset or each.data_page_offset for each in wanted]
+        stop = max(s + each.total_compressed_size for s, each in zip(starts, wanted, strict=True))
+        return min(starts), self._fetcher.read(self._file, min(starts), stop, expected)
+
+    def _nulls(self, group: int) -> DataError:
+        return DataError(f"{self.name} has nulls in row group {group}; fill or remove them")
+
+    def _check_columns(self, schema: pa.Schema) -> pa.DataType:
+        """Returns the type of a token."""
+        types = dict(zip(schema.names, schema.types, strict=True))
+        types[TOKENS] = getattr(types.get(TOKENS), "value_type", pa.null())
+        for name in _COLUMNS:
+            if not pa.types.is_integer(types.get(name, pa.null())):
+                raise DataError(
+                    f"{self.name} has no usable column {name}: a chunk has the integers uid and "
+                    f"batch_idx and the list of integers {TOKENS}; move other files elsewhere"
+                )
+        return types[TOKENS]
+
+    @contextlib.contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except (pa.ArrowException, OSError) as error:
+            raise DataError(f"{self.name} is damaged ({error}); copy it again") from None
+
+
+class _Excerpt(Reader):
+    """Stands for a file of which only the bytes from `start` on are at hand."""
+
+    def __init__(self, data: bytes, start: int, size: int) -> None:
+        super().__init__()
+        self._data, self._start, self._size = memoryview(data), start, size
+
+    def size(self) -> int:
+        return self._size
+
+    def take(self, most: int) -> memoryview:
+        if self.position < self._start:
+            raise io.UnsupportedOperation("a page lies outside its row group")
+        return self._data[self.position - self._start :][:most]

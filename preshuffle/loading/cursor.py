@@ -1,0 +1,96 @@
+"""How far training has come: the loader's only state."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from preshuffle.errors import UsageError
+from preshuffle.loading.feed import Feed, Step
+
+T = TypeVar("T")
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _State(msgspec.Struct, frozen=True):
+    epoch: _Count
+    row: _Count
+    # What the order depends on. A position means nothing in another order.
+    dataset: str
+    shuffle_seed: int | None
+    shuffle_window: int | None
+
+
+class Cursor:
+    """Iterates over the steps left in the epoch, and moves only as batches are handed over.
+
+    Workers run ahead of the training loop, so their progress must not count.
+    """
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self.step = Step(0, 0)
+        self._loop = 0
+
+    def __len__(self) -> int:
+        return len(self._feed.step_rows(0))
+
+    def __iter__(self) -> Iterator[Step]:
+        epoch = self.step.epoch
+        return (Step(epoch, row) for row in self._feed.step_rows(self.step.row))
+
+    def follow(self, batches: Iterable[T]) -> Iterator[T]:
+        """Yields `batches`, which are those of this cursor's steps, and moves past each."""
+        self._loop += 1
+        return self._follow(iter(batches), self._loop)
+
+    def _follow(self, batches: Iterator[T], loop: int) -> Iterator[T]:
+        # Checked before a batch is taken: persistent workers serve old and new loops alike.
+        while loop == self._loop:
+            if (batch := next(batches, None)) is None:
+                return
+            self._move(self.step.epoch, self.step.row + self._feed.order.global_batch_size)
+            yield batch
+        raise UsageError(
+            "the loader was iterated anew or given a state during this loop; "
+            "leave the loop and start another"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        dataset, order = self._feed.dataset, self._feed.order
+        if dataset.manifest:
+            identity = dataset.manifest.splits[dataset.split].content_hash
+        else:
+            identity = f"{dataset.num_rows} rows from batch {dataset.first_batch}"
+        if order.shuffle_seed is None:
+            state = _State(self.step.epoch, self.step.row, identity, None, None)
+        else:
+            identity += f" in batches of {dataset.batch_size}"
+            shuffle = int(order.shuffle_seed), int(order.shuffle_window)
+            state = _State(self.step.epoch, self.step.row, identity, *shuffle)
+        return msgspec.structs.asdict(state)
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        try:
+            state = msgspec.convert(saved, _State)
+        except msgspec.ValidationError as error:
+            raise UsageError(
+                f"not a loader's state ({error}); give one from state_dict()"
+            ) from None
+        own = self.state_dict()
+        for name in ("shuffle_seed", "shuffle_window", "dataset"):
+            if saved[name] != own[name]:
+                raise UsageError(
+                    f"the state has {name} {saved[name]!r} and this loader has {own[name]!r}; "
+                    f"resume with the same {name}"
+                )
+        if state.row > self._feed.dataset.num_rows:
+            raise UsageError(
+                f"the state is at row {state.row:,}, past the end of {self._feed.dataset}; "
+                "count rows from the start of the epoch"
+            )
+        self._loop += 1
+        self._move(state.epoch, state.row)
+
+    def _move(self, epoch: int, row: int) -> None:
+        self.step = Step(epoch, int(row)) if self._feed.step_rows(row) else Step(epoch + 1, 0)

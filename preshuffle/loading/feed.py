@@ -1,0 +1,89 @@
+"""One rank's share of any global batch, as a function of where in training it falls."""
+
+import msgspec
+import numpy as np
+
+from preshuffle.arrays import Ints, offsets
+from preshuffle.errors import UsageError
+from preshuffle.loading.ahead import ReadAhead
+from preshuffle.loading.collating import Batch, Collator
+from preshuffle.loading.dataset import Dataset
+from preshuffle.loading.order import reshuffled, share
+from preshuffle.loading.rows import Rows
+from preshuffle.loading.settings import BatchSettings, OrderSettings, RunSettings
+
+
+class Step(msgspec.Struct, frozen=True):
+    """The global batch that begins after `row` rows of the epoch, counted over all ranks."""
+
+    epoch: int
+    row: int
+
+
+class Feed:
+    """Maps a Step to a Batch. It has no position, so any worker can make any step."""
+
+    def __init__(
+        self, dataset: Dataset, order: OrderSettings, batch: BatchSettings, run: RunSettings
+    ) -> None:
+        size = order.global_batch_size
+        if size % run.world_size:
+            raise UsageError(
+                f"global_batch_size is {size}; give a multiple of the world size, {run.world_size}"
+            )
+        self.dataset, self.order, self._run = dataset, order, run
+        self._collator = Collator(dataset, batch)
+        self._ahead = ReadAhead(dataset._reader)
+        layout = dataset.manifest.splits[dataset.split].layout if dataset.manifest else None
+        self._row_length = layout.row_length if layout and not layout.short_rows else None
+        if not self.step_rows(0):
+            remedy = "lower it, or set drop_last=False" if dataset.num_rows else "it has no rows"
+            raise UsageError(f"{dataset} does not fill a global_batch_size of {size}; {remedy}")
+
+    def step_rows(self, start: int) -> range:
+        """Returns the row at which each step begins, from row `start` to the end of an epoch."""
+        size = self.order.global_batch_size
+        return range(start, self.dataset.num_rows - (size - 1) * self.order.drop_last, size)
+
+    def __getitem__(self, step: Step) -> Batch:
+        run, size = self._run, self.dataset.batch_size
+        places, own = self._places(step)
+        # Workers take the steps in turn.
+        stride = max(1, run.num_workers)
+        coming = self.step_rows(step.row)[stride::stride][: run.read_ahead]
+        later = [np.unique(self._places(Step(step.epoch, row))[0] // size) for row in coming]
+        numbers, which = np.unique(places // size, return_inverse=True)
+        stored = self._ahead.read(numbers.tolist(), (n for each in later for n in each.tolist()))
+        longest = self._row_length or _longest(stored, which, places % size)
+        if own.start == own.stop:
+            # A rank that sat out the last step would leave the others waiting for its gradients.
+            padding = Rows(np.zeros(0, np.int64), np.zeros(1, np.int64))
+            return self._collator.collate(padding, np.zeros(1, np.int64), longest, step.epoch)
+        rows = _pick(stored, which[own], places[own] % size)
+        return self._collator.collate(rows, places[own], longest, step.epoch)
+
+    def _places(self, step: Step) -> tuple[Ints, slice]:
+        """Returns the places of the rows to read, and which of those are this rank's.
+
+        Other ranks' rows matter only if they may be the longest of the global batch.
+        """
+        dataset, order = self.dataset, self.order
+        turns = np.arange(step.row, min(step.row + order.global_batch_size, dataset.num_rows))
+        own = share(len(turns), self._run.rank, self._run.world_size)
+        if self._row_length:
+            turns, own = turns[own], slice(0, own.stop - own.start)
+        if order.shuffle_seed is not None:
+            shape = dataset.num_rows, dataset.batch_size, order.shuffle_window
+            turns = reshuffled(turns, *shape, order.shuffle_seed, step.epoch)
+        return turns + dataset.first_batch * dataset.batch_size, own
+
+
+def _longest(stored: list[Rows], which: Ints, within: Ints) -> int:
+    firsts = offsets(np.array([len(rows) for rows in stored]))
+    return int(np.concatenate([rows.lengths for rows in stored])[firsts[which] + within].max())
+
+
+def _pick(stored: list[Rows], which: Ints, within: Ints) -> Rows:
+    """Returns row `within[i]` of `stored[which[i]]` for each i, copying no other rows."""
+    grouped = Rows.join([stored[n].take(within[which == n]) for n in np.unique(which).tolist()])
+    return grouped.take(np.argsort(np.argsort(which, kind="stable")))

@@ -1,0 +1,94 @@
+"""Fetches byte ranges: checked, tried again, within a time limit, and through the cache."""
+
+import errno
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+import msgspec
+
+from preshuffle import storage
+from preshuffle.errors import DataError
+from preshuffle.formats.hashing import checksum
+from preshuffle.loading.cache import Cache
+
+T = TypeVar("T")
+
+_FIRST_WAIT, _LONGEST_WAIT = 0.1, 30.0
+_RESTORE = "copy the dataset again; `preshuffle verify` checks all of it"
+_REMEDIES: dict[int | None, str] = {
+    errno.ENOENT: "check the path, or copy the dataset again",
+    errno.EACCES: "check the credentials and their rights",
+    errno.EBADMSG: f"it is damaged or was rebuilt since it was opened; {_RESTORE}",
+    errno.ETIMEDOUT: "check the connection, or raise timeout",
+}
+_WORTH_RETRYING = (errno.EIO, errno.ESTALE, errno.EBADMSG, errno.ETIMEDOUT)
+
+
+class File(msgspec.Struct, frozen=True):
+    """`version` is a text that changes with the file's content."""
+
+    url: str
+    size: int
+    version: str
+
+
+class Fetcher(msgspec.Struct, frozen=True, kw_only=True):
+    cache: Cache | None
+    retries: int
+    timeout: float
+
+    def read(self, file: File, start: int, stop: int, expected: str | None = None) -> bytes:
+        """Returns a range of the file, which must have the checksum `expected` if one is given."""
+
+        def checked() -> bytes:
+            data = storage.read(file.url, start, stop)
+            if len(data) != stop - start:
+                raise OSError(errno.EBADMSG, f"it ends before byte {stop:,}")
+            if expected and checksum(data) != expected:
+                raise OSError(errno.EBADMSG, f"bytes {start:,} to {stop:,} fail their checksum")
+            return data
+
+        if self.cache is None:
+            return self.attempt(file.url, checked)
+        place = (storage.shown(file.url), file.size, file.version, start, stop)
+        key = expected or checksum(repr(place).encode())
+        return self.cache.get(key, lambda: self.attempt(file.url, checked))
+
+    def attempt(self, url: str, request: Callable[[], T]) -> T:
+        """Makes a request about `url` until it succeeds, or raises a DataError."""
+        failures = 0
+        while True:
+            try:
+                return request() if storage.is_local(url) else _within(self.timeout, request)
+            except OSError as error:
+                if failures == self.retries or error.errno not in _WORTH_RETRYING:
+                    remedy = _REMEDIES.get(error.errno, "check the path and the connection")
+                    problem = f"cannot read {storage.shown(url)} ({error.strerror or error})"
+                    raise DataError(f"{problem}; {remedy}") from None
+            time.sleep(min(_FIRST_WAIT * 2**failures, _LONGEST_WAIT))
+            failures += 1
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Starts `work` on a thread that, unlike an executor's, does not keep the process alive."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _within(seconds: float, request: Callable[[], T]) -> T:
+    # No client library can interrupt a request, so a late one is left behind.
+    future = in_background(request)
+    if not wait([future], seconds).done:
+        raise OSError(errno.ETIMEDOUT, f"no answer within {seconds:g} s")
+    return future.result()

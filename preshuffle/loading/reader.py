@@ -1,0 +1,108 @@
+"""Reads any run of rows, and remembers the last few footers and row groups."""
+
+import bisect
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from preshuffle.errors import DataError
+from preshuffle.loading.catalog import Catalog
+from preshuffle.loading.chunks import OpenChunk
+from preshuffle.loading.fetching import Fetcher
+from preshuffle.loading.rows import Rows
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+# A parsed footer of 1,000 batches takes a few MB.
+_FOOTERS_KEPT, _GROUPS_KEPT = 32, 2
+
+
+class _Recent(Generic[K, V]):
+    """The values made last. Threads that want the same one make it once; a copy starts empty."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._reset()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Recent, (self._size,)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._slots: dict[K, tuple[threading.Lock, list[V]]] = {}
+        self._process = os.getpid()
+
+    def get(self, key: K, make: Callable[[], V]) -> V:
+        if self._process != os.getpid():  # A fork may have copied a lock that was held.
+            self._reset()
+        with self._lock:
+            lock, made = self._slots[key] = self._slots.pop(key, (threading.Lock(), []))
+            if len(self._slots) > self._size:
+                del self._slots[next(iter(self._slots))]
+        with lock:
+            if not made:
+                made.append(make())
+            return made[0]
+
+
+class RowReader:
+    """Safe to use from several threads, to fork and to pickle."""
+
+    def __init__(self, name: str, catalog: Catalog, fetcher: Fetcher) -> None:
+        self.name, self.catalog, self._fetcher = name, catalog, fetcher
+        self._chunks: _Recent[int, OpenChunk] = _Recent(_FOOTERS_KEPT)
+        self._groups: _Recent[tuple[int, int], Rows] = _Recent(_GROUPS_KEPT)
+
+    def batch(self, number: int) -> Rows:
+        size = self.catalog.batch_size
+        return self.read(number * size, min((number + 1) * size, self.catalog.places.stop))
+
+    def read(self, start: int, stop: int) -> Rows:
+        """Returns the rows in these places. Their arrays are shared, and must not be changed."""
+        pieces = []
+        while start < stop:
+            first, rows = self._group_at(start)
+            pieces.append(rows.cut(start - first, stop - first))
+            start += len(pieces[-1])
+        return Rows.join(pieces)
+
+    def _group_at(self, place: int) -> tuple[int, Rows]:
+        """Returns the first place and the rows of the row group that holds `place`."""
+        chunks = self.catalog.chunks
+        number = bisect.bisect_right(chunks, place, key=lambda chunk: chunk.places.start) - 1
+        places = chunks[number].places
+        if place not in places:
+            raise DataError(
+                f"no chunk in {self.name} holds batch {place // self.catalog.batch_size:,}; "
+                "add the missing chunk"
+            )
+        chunk = self._chunks.get(number, lambda: self._open(number))
+        group = chunk.group_of(place - places.start)
+        first = places.start + int(chunk.starts[group])
+        return first, self._groups.get((number, group), lambda: self._decode(chunk, group, first))
+
+    def _open(self, number: int) -> OpenChunk:
+        listed = self.catalog.chunks[number]
+        chunk = OpenChunk(self._fetcher, listed.file, listed.footer_checksum)
+        if chunk.rows != len(listed.places):
+            counts = f"{chunk.rows:,} rows, not {len(listed.places):,}"
+            raise DataError(f"{chunk.name} has {counts}; copy the dataset again")
+        return chunk
+
+    def _decode(self, chunk: OpenChunk, group: int, first: int) -> Rows:
+        uids, batches, rows = chunk.read_rows(group)
+        places = np.arange(first, first + len(rows))
+        for name, found, expected in [
+            ("uid", uids, places + self.catalog.uid_shift),
+            ("batch_idx", batches, places // self.catalog.batch_size),
+        ]:
+            for row in np.flatnonzero(found != expected)[:1]:
+                raise DataError(
+                    f"{chunk.name} has {name} {found[row]} where {expected[row]} is due; chunks "
+                    "must hold consecutive uids, in order, in whole batches of one size"
+                )
+        return rows

@@ -1,0 +1,56 @@
+"""The loader's settings. `preshuffle.torch.build_dataloader` describes each."""
+
+import msgspec
+
+from preshuffle.errors import UsageError
+from preshuffle.loading.checks import at_least
+
+
+class OrderSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """Which rows make each global batch."""
+
+    global_batch_size: int
+    drop_last: bool = True
+    shuffle_seed: int | None = None
+    shuffle_window: int = 8
+
+    def __post_init__(self) -> None:
+        at_least(1, global_batch_size=self.global_batch_size, shuffle_window=self.shuffle_window)
+        at_least(0, shuffle_seed=self.shuffle_seed)
+
+
+class BatchSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """How rows become a model's inputs."""
+
+    pad_to_multiple_of: int = 1
+    position_ids: bool = False
+    document_ids: bool = False
+    mlm: bool = False
+    mlm_probability: float = 0.15
+    mlm_seed: int = 0
+    pad_id: int | None = None
+    eos_id: int | None = None
+    mask_id: int | None = None
+    vocab_size: int | None = None
+
+    def __post_init__(self) -> None:
+        at_least(1, pad_to_multiple_of=self.pad_to_multiple_of, vocab_size=self.vocab_size)
+        at_least(0, pad_id=self.pad_id, eos_id=self.eos_id, mask_id=self.mask_id)
+        at_least(0, mlm_seed=self.mlm_seed)
+        if not 0 <= self.mlm_probability <= 1:
+            raise UsageError(f"mlm_probability is {self.mlm_probability!r}; give one from 0 to 1")
+
+
+class RunSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """Who reads. None of this changes a global batch."""
+
+    rank: int = 0
+    world_size: int = 1
+    num_workers: int = 0
+    read_ahead: int = 2
+
+    def __post_init__(self) -> None:
+        at_least(1, world_size=self.world_size)
+        at_least(0, rank=self.rank, num_workers=self.num_workers, read_ahead=self.read_ahead)
+        if self.rank >= self.world_size:
+            raise UsageError(f"rank is {self.rank}; give one below world_size, {self.world_size}")

@@ -1,0 +1,154 @@
+"""How a setting is declared. The flag, the YAML key and the docs all come from that one place."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Iterator
+from os import PathLike, fspath
+from typing import Any, Literal, TypeVar
+
+from preshuffle.errors import UsageError
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    """One setting, as the command line and the docs see it."""
+
+    name: str
+    group: str
+    kind: type
+    default: Any
+    help: str
+    metavar: str | None
+    choices: tuple[str, ...]
+    repeats: bool
+    optional: bool
+    minimum: float | None
+    maximum: float | None
+    aliases: tuple[str, ...]
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    def convert(self, value: Any) -> Any:
+        """Returns `value`, from Python, YAML or the command line, in this setting's own type."""
+        if value is None and self.optional:
+            return None
+        if self.repeats:
+            if isinstance(value, dict):
+                value = [f"{name}={item}" for name, item in value.items()]
+            items = value if isinstance(value, list | tuple) else [value]
+            return tuple(self._convert_one(item) for item in items)
+        return self._convert_one(value)
+
+    def _convert_one(self, value: Any) -> Any:
+        if isinstance(value, PathLike):
+            value = fspath(value)
+        try:
+            converted = _CONVERTERS[self.kind](value)
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(f"{self.flag} takes {_KINDS[self.kind]}, not {value!r}") from None
+        if self.choices and converted not in self.choices:
+            raise UsageError(f"{self.flag} takes one of {', '.join(self.choices)}, not {value!r}")
+        if self.minimum is not None and not converted >= self.minimum:
+            raise UsageError(f"{self.flag} must be at least {self.minimum}, not {value}")
+        if self.maximum is not None and not converted <= self.maximum:
+            raise UsageError(f"{self.flag} must be at most {self.maximum}, not {value}")
+        return converted
+
+
+def _text(value: Any) -> str:
+    # `file_numbers=7` is fair; anything else that is not text is a mistake.
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise TypeError
+    return str(value)
+
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_CONVERTERS: dict[type, typing.Callable[[Any], Any]] = {
+    str: _text,
+    int: lambda value: int(str(value)),
+    float: lambda value: float(str(value)),
+    bool: lambda value: _TRUTH[str(value).lower()],
+}
+
+
+def option(
+    default: T,
+    help: str,
+    *,
+    metavar: str | None = None,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    aliases: tuple[str, ...] = (),
+) -> T:
+    """Declares a field of a `Group`.
+
+    The annotation gives the type: str, int, float, bool or a Literal of choices, alone, in
+    `X | None`, or in `tuple[X, ...]` for a flag that repeats.
+    """
+    facts = {
+        "help": help,
+        "metavar": metavar,
+        "minimum": minimum,
+        "maximum": maximum,
+        "aliases": aliases,
+    }
+    return dataclasses.field(default=default, metadata=facts)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Group:
+    """Base of a frozen dataclass of settings. Values are converted and checked on construction.
+
+    A command's settings inherit from several groups. The first line of a group's docstring is its
+    heading in `--help`. A group with checks of its own calls `super().__post_init__()` first.
+    """
+
+    def __post_init__(self) -> None:
+        for each in options(type(self)):
+            object.__setattr__(self, each.name, each.convert(getattr(self, each.name)))
+
+
+def options(group: type[Group]) -> Iterator[Option]:
+    """Yields the settings of `group`, its bases' included, in the order the bases are listed."""
+    fields = {field.name: field for field in dataclasses.fields(group)}
+    for owner in _bases_first(group):
+        for name, annotation in vars(owner).get("__annotations__", {}).items():
+            if name in fields:
+                heading = (owner.__doc__ or "").splitlines()[0].rstrip(".")
+                yield _describe(fields.pop(name), annotation, heading)
+
+
+def _bases_first(group: type) -> Iterator[type]:
+    for base in group.__bases__:
+        yield from _bases_first(base)
+    yield group
+
+
+def values(settings: Group, *groups: type[Group]) -> dict[str, Any]:
+    """Returns the values that `settings` has for `groups`, as JSON would hold them."""
+    found = {each.name: getattr(settings, each.name) for g in groups for each in options(g)}
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in found.items()}
+
+
+def _describe(field: dataclasses.Field[Any], annotation: Any, heading: str) -> Option:
+    optional = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+    repeats = typing.get_origin(annotation) is tuple
+    if optional or repeats:
+        annotation = typing.get_args(annotation)[0]
+    choices = typing.get_args(annotation) if typing.get_origin(annotation) is Literal else ()
+    return Option(
+        name=field.name,
+        group=heading,
+        kind=str if choices else annotation,
+        default=field.default,
+        choices=choices,
+        repeats=repeats,
+        optional=optional,
+        **field.metadata,
+    )

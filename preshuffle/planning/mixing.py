@@ -1,0 +1,156 @@
+"""Decides how many passes each document gets in each epoch.
+
+A source's documents are hashed into buckets that lie on a ring, each as wide as its tokens. Every
+epoch takes the next stretch of the ring, as long as the source's quota, going round as often as
+needed. So shares are met to within one bucket, and no document is seen twice before all are seen
+once.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+import pyarrow as pa
+
+from preshuffle.arrays import Ints, column, offsets, run_starts
+from preshuffle.errors import DataError, UsageError
+from preshuffle.formats.order import keyed, ranges, salt
+from preshuffle.planning.selection import source_names, source_numbers
+from preshuffle.planning.settings import MOST_PASSES, RecipeSettings
+
+BUCKETS = 4096
+MOST_SOURCES = 10_000
+_MOST_NAMES_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class Ring:
+    """The documents and tokens in each bucket that has any, in the order of the buckets."""
+
+    buckets: Ints
+    documents: Ints
+    tokens: Ints
+
+    def __add__(self, other: "Ring") -> "Ring":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return _ring(*map(np.concatenate, pairs))
+
+    @property
+    def size(self) -> int:
+        return int(self.tokens.sum())
+
+    def passes(self, quota: int, epoch: int) -> Ints:
+        """Counts how often the epoch's stretch covers the middle of each bucket.
+
+        Buckets of 10, 20 and 10 tokens have middles at 5, 20 and 35. With a quota of 60, epoch 0
+        covers 0 to 60 and gives passes [2, 1, 1]; epoch 1 covers 60 to 120 and gives [1, 2, 2].
+        """
+        middles = offsets(self.tokens)[:-1] + self.tokens // 2
+        start = epoch * quota % self.size
+        counts: Ints = (middles - start) // self.size - (middles - start - quota) // self.size
+        return counts
+
+
+def _ring(buckets: Ints, documents: Ints, tokens: Ints) -> Ring:
+    order = np.argsort(buckets)
+    starts = run_starts(buckets[order])[:-1]
+    sums = (np.add.reduceat(values[order], starts) for values in (documents, tokens))
+    return Ring(buckets[order][starts], *sums)
+
+
+def buckets_of(documents: pa.Table, settings: RecipeSettings) -> Ints:
+    if not settings.mixes:
+        return np.zeros(len(documents), np.int64)
+    identity = (column(documents, name) for name in ("hash_high", "hash_low", "copy"))
+    return ranges(keyed(salt("mixing", settings.seed), *identity), BUCKETS)
+
+
+def usable_tokens(documents: pa.Table, settings: RecipeSettings) -> Ints:
+    """Returns how many of each document's tokens can reach a row."""
+    lengths: Ints = column(documents, "length")
+    return np.minimum(lengths, settings.row_length) if settings.packing == "truncate" else lengths
+
+
+def by_source(documents: pa.Table) -> dict[str, Ints]:
+    """Returns the row numbers of each source's documents."""
+    names = _few(source_names(documents))
+    numbers = source_numbers(documents, names)
+    order = np.argsort(numbers.astype(np.int16), kind="stable")
+    return dict(zip(names, np.split(order, run_starts(numbers[order])[1:-1]), strict=False))
+
+
+def count_rings(documents: pa.Table, settings: RecipeSettings) -> dict[str, Ring]:
+    buckets, tokens = buckets_of(documents, settings), usable_tokens(documents, settings)
+    return {
+        name: _ring(buckets[rows], np.ones(len(rows), np.int64), tokens[rows])
+        for name, rows in by_source(documents).items()
+    }
+
+
+def merge_rings(shares: Iterable[Mapping[str, Ring]]) -> dict[str, Ring]:
+    found: dict[str, list[Ring]] = {}
+    for share in shares:
+        for name, ring in share.items():
+            found.setdefault(name, []).append(ring)
+    return {name: functools.reduce(operator.add, found[name]) for name in _few(sorted(found))}
+
+
+def _few(names: list[str]) -> list[str]:
+    if len(names) > MOST_SOURCES:
+        raise DataError(
+            f"--source-field gives over {MOST_SOURCES:,} sources, such as {names[-1][:60]!r}; "
+            "a field that differs for each document belongs in --id-field"
+        )
+    return names
+
+
+def set_quotas(rings: Mapping[str, Ring], settings: RecipeSettings) -> dict[str, int]:
+    """Returns the tokens that each source is to give to one epoch."""
+    check_names(rings, settings)
+    repeats = settings.repeats
+    wanted = {name: ring.size * repeats.get(name, Fraction(1)) for name, ring in rings.items()}
+    if settings.weight:
+        wanted = _reweigh(wanted, settings.weights)
+    if settings.weight and settings.steps:
+        # A short run drawn from a long epoch would repeat some documents and miss others.
+        needed = (settings.steps + settings.steps // 50 + 2) * settings.batch_size
+        rows = sum(tokens * _rows_per_token(rings[n], settings) for n, tokens in wanted.items())
+        if rows > needed:
+            wanted = {name: tokens * needed / rows for name, tokens in wanted.items()}
+    for name, tokens in wanted.items():
+        if tokens > MOST_PASSES * rings[name].size:
+            raise UsageError(
+                f"source {name!r} would need over {MOST_PASSES:,} passes; lower its --weight"
+            )
+    return {name: int(tokens) for name, tokens in wanted.items()}
+
+
+def _reweigh(sizes: dict[str, Fraction], weights: dict[str, Fraction]) -> dict[str, Fraction]:
+    """Shares out the same total anew. Sources without a weight share the rest by size."""
+    total, rest = sum(sizes.values(), Fraction(0)), 1 - sum(weights.values(), Fraction(0))
+    others = sum(tokens for name, tokens in sizes.items() if name not in weights)
+    if rest > Fraction(1, 1000) and not others:
+        raise UsageError(
+            f"the --weight shares add up to {float(1 - rest):g}, and no other source is there "
+            "to take the rest; make them add up to 1"
+        )
+    return {n: total * weights.get(n, rest * size / (others or 1)) for n, size in sizes.items()}
+
+
+def _rows_per_token(ring: Ring, settings: RecipeSettings) -> Fraction:
+    if settings.packing == "truncate":
+        return Fraction(int(ring.documents.sum()), ring.size)
+    return Fraction(1, settings.stride)
+
+
+def check_names(found: Iterable[str], settings: RecipeSettings) -> None:
+    names = sorted(found)
+    for flag, given in [("--repeat", settings.repeats), ("--weight", settings.weights)]:
+        for name in sorted(given.keys() - set(names)):
+            shown = ", ".join(repr(each[:60]) for each in names[:_MOST_NAMES_SHOWN])
+            more = " and more" if len(names) > _MOST_NAMES_SHOWN else ""
+            hint = "; set --source-field, or name inputs with NAME=PATH" if names == [""] else ""
+            raise UsageError(f"{flag}: no source is named {name!r} (found {shown}{more}){hint}")

@@ -1,0 +1,126 @@
+"""The plan of a dataset: where each partition lies in its stream, and which rows are written."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from preshuffle.arrays import column, with_columns
+from preshuffle.formats.layout import SPLITS, Layout, Split
+from preshuffle.formats.order import permute
+from preshuffle.planning import packing, shuffling
+from preshuffle.planning.schedule import Schedule, Stream, too_little
+from preshuffle.planning.settings import RecipeSettings
+
+
+@dataclass(frozen=True)
+class Extent:
+    """One partition of a stream: its `size` with any gaps, and its tokens before and after cuts."""
+
+    stream: int
+    partition: int
+    size: int
+    whole_tokens: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class PlacedStream:
+    """A stream shuffles its first `rows`; `written` of them go out, from `first_uid` on."""
+
+    stream: Stream
+    rows: int
+    written: int
+    first_uid: int
+    starts: dict[int, int]
+
+
+@dataclass(frozen=True)
+class Plan:
+    streams: list[PlacedStream]
+    layouts: dict[Split, Layout]
+    # Of all streams, before and after `truncate` has cut them.
+    whole_tokens: int
+    tokens: int
+
+
+def lay_out(
+    documents: pa.Table, stream: Stream, settings: RecipeSettings, suffix: int
+) -> tuple[pa.Table, int]:
+    """Packs a sorted partition. Returns its pieces, and how much of the stream it takes up."""
+    windows, _ = shuffling.windows(documents, stream)
+    pieces = packing.pack(column(documents, "length"), windows, settings, suffix)
+    size = int(pieces.position[-1] + pieces.length[-1])
+    if settings.packing != "concat":
+        size += -size % settings.row_length
+    table = documents.select(["document", "source", "block", "start"]).take(pieces.item)
+    return with_columns(
+        table, offset=pieces.offset, length=pieces.length, position=pieces.position
+    ), size
+
+
+def make_plan(
+    extents: Iterable[Extent], schedule: Schedule, settings: RecipeSettings, highest_id: int
+) -> Plan:
+    ordered = sorted(extents, key=lambda extent: extent.partition)
+    sizes = [0] * len(schedule.streams)
+    starts: list[dict[int, int]] = [{} for _ in sizes]
+    for extent in ordered:
+        starts[extent.stream][extent.partition] = sizes[extent.stream]
+        sizes[extent.stream] += extent.size
+    placed = []
+    totals: dict[Split, int] = defaultdict(int)
+    for stream, size, partition_starts in zip(schedule.streams, sizes, starts, strict=True):
+        rows = written = packing.whole_rows(size, settings.stride, settings.row_length)
+        if stream.split == "train":
+            rows = written = rows - rows % settings.batch_size
+            if settings.steps:
+                written = min(rows, settings.steps * settings.batch_size - totals["train"])
+        if not rows and not stream.epoch:
+            raise too_little(stream, settings)
+        placed.append(PlacedStream(stream, rows, written, totals[stream.split], partition_starts))
+        totals[stream.split] += written
+    layouts = {
+        split: Layout(
+            split=split,
+            rows=rows,
+            row_length=settings.row_length,
+            batch_size=settings.batch_size,
+            batches_per_chunk=settings.batches_per_chunk,
+            highest_id=highest_id,
+            short_rows=settings.packing != "concat",
+        )
+        for split, rows in totals.items()
+    }
+    whole_tokens = sum(extent.whole_tokens for extent in ordered)
+    return Plan(placed, layouts, whole_tokens, sum(extent.tokens for extent in ordered))
+
+
+def place_spans(
+    pieces: pa.Table, placed: PlacedStream, partition: int, settings: RecipeSettings
+) -> pa.Table:
+    """Cuts a partition's pieces into spans, and gives each the `uid` of its row.
+
+    Spans of rows that are not written are left out.
+    """
+    starts = placed.starts[partition] + column(pieces, "position")
+    spans = packing.cut_rows(starts, column(pieces, "length"), settings.stride, settings.row_length)
+    stream, rows = placed.stream, spans.row.copy()
+    if settings.shuffles_rows:
+        whole = rows < placed.rows
+        rows[whole] = permute(rows[whole], placed.rows, stream.seed, stream.epoch)
+    written = rows < placed.written
+    table = pieces.drop_columns("position").take(spans.item[written])
+    offset = column(table, "offset") + spans.offset[written]
+    return with_columns(
+        table,
+        split=np.full(len(table), SPLITS.index(stream.split), np.int8),
+        epoch=np.full(len(table), stream.epoch, np.int32),
+        uid=placed.first_uid + rows[written],
+        position=spans.column[written].astype(np.int32),
+        length=spans.length[written].astype(np.int32),
+        offset=offset,
+        start=column(table, "start") + offset,
+    )

@@ -1,0 +1,72 @@
+"""Decides which documents go on, among records that share a range of content hashes."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from preshuffle.arrays import Ints, column, expand, run_starts, with_columns
+from preshuffle.formats.order import keyed, salt
+from preshuffle.planning.settings import RecipeSettings
+
+
+def select(index: pa.Table, settings: RecipeSettings, special_tokens: int) -> pa.Table:
+    """Returns every record of `index`, which must hold all copies of each of its texts.
+
+    More are `dropped`, and each has its `copy` number and says whether it is `held_out`.
+    """
+    # A document from a .bin need not have the special tokens.
+    own_tokens = np.maximum(column(index, "length") - special_tokens, 0)
+    index = drop(index, own_tokens < settings.min_doc_tokens, "too_few_tokens")
+    if settings.max_doc_tokens is not None:
+        index = drop(index, own_tokens > settings.max_doc_tokens, "too_many_tokens")
+    copies = _copy_numbers(index)
+    if settings.dedup == "exact":
+        index = drop(index, copies > 0, "duplicate")
+    draws = keyed(salt("validation"), column(index, "hash_high"), column(index, "hash_low"))
+    held_out = draws >> np.uint64(11) < int(settings.validation_fraction * 2**53)
+    return with_columns(index, copy=copies, held_out=held_out)
+
+
+def is_kept(index: pa.Table) -> NDArray[np.bool_]:
+    kept: NDArray[np.bool_] = pc.is_null(index["dropped"]).to_numpy()
+    return kept
+
+
+def drop(index: pa.Table, failing: NDArray[np.bool_], reason: str) -> pa.Table:
+    """Marks the `failing` records as dropped, unless they are already."""
+    if not failing.any():
+        return index
+    return with_columns(
+        index, dropped=pc.if_else(failing & is_kept(index), reason, index["dropped"])
+    )
+
+
+def source_numbers(index: pa.Table, names: list[str]) -> Ints:
+    """Returns the position in `names` of each record's source, or -1."""
+    found = pc.index_in(index["source"], pa.array(names, pa.string()))
+    numbers: Ints = found.fill_null(-1).to_numpy().astype(np.int64)
+    return numbers
+
+
+def source_names(index: pa.Table) -> list[str]:
+    return sorted(pc.unique(index["source"]).to_pylist())
+
+
+def _copy_numbers(index: pa.Table) -> Ints:
+    """Numbers the kept copies of each text 0, 1, 2..., so that each gets a key of its own.
+
+    Copies go by the name of their source. Within a source they are interchangeable, so the rows do
+    not depend on the input order that decides between them.
+    """
+    sources = source_numbers(index, source_names(index))
+    high, low, kept = column(index, "hash_high"), column(index, "hash_low"), is_kept(index)
+    order = np.argsort(high)
+    # Most texts are unique, and the full sort is slow; it is left to those that share a hash.
+    runs = np.diff(run_starts(high[order]))
+    shared = order[np.repeat(runs > 1, runs) & kept[order]]
+    keys = [values[shared] for values in (column(index, "document"), sources, low, high)]
+    shared = shared[np.lexsort(keys)]
+    copies = np.zeros(len(index), np.int64)
+    copies[shared] = expand(np.diff(run_starts(high[shared], low[shared])))[1]
+    return copies

@@ -1,0 +1,153 @@
+"""Settings that are decided on the document index: which documents, how often, in what rows."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal
+
+from preshuffle.errors import UsageError
+from preshuffle.options import Group, option
+
+# A batch is one row group, which readers hold in memory and index with 32 bits.
+LARGEST_BATCH_TOKENS = 2**28
+MOST_PASSES = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowSettings(Group):
+    """Rows and batches."""
+
+    seq_length: int = option(
+        2048, "Tokens from the start of one row to the start of the next.", minimum=1
+    )
+    overlap: int | None = option(
+        None,
+        "Extra tokens at the end of a row, shared with the next row of the stream. The default, "
+        "1, gives a trainer seq-length inputs and as many labels; with --packing truncate it is 0.",
+        minimum=0,
+    )
+    batch_size: int = option(1024, "Rows in one training step, over all devices.", minimum=1)
+    batches_per_chunk: int = option(
+        1000,
+        "Batches in one Parquet file: usually the steps between checkpoints.",
+        minimum=1,
+        maximum=10**9,
+    )
+    seed: int = option(1234, "Chooses the order of documents and rows.", minimum=0)
+    shuffle: Literal["both", "documents", "rows", "none"] = option(
+        "both",
+        "What to shuffle: documents before packing, rows after it, both or neither. Unshuffled "
+        "documents keep their input order, with shards sorted by path.",
+    )
+    packing: Literal["concat", "best-fit", "truncate"] = option(
+        "concat",
+        "concat cuts one stream of documents into full rows. best-fit never splits a document that "
+        "fits in a row. truncate makes a row of each document, with the tokenizer's own special "
+        "tokens, and cuts off the rest. Short rows are stored without padding.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.row_length - self.seq_length > self.seq_length:
+            raise UsageError(
+                f"--overlap {self.overlap} is more than --seq-length {self.seq_length}; lower it"
+            )
+        if self.batch_size * self.row_length > LARGEST_BATCH_TOKENS:
+            raise UsageError(
+                f"a batch of {self.batch_size:,} rows of {self.row_length:,} tokens is over the "
+                f"limit of {LARGEST_BATCH_TOKENS:,} tokens; --batch-size counts rows, not tokens"
+            )
+
+    @property
+    def row_length(self) -> int:
+        return self.seq_length + (self.usual_overlap if self.overlap is None else self.overlap)
+
+    @property
+    def usual_overlap(self) -> int:
+        return 0 if self.packing == "truncate" else 1
+
+    @property
+    def stride(self) -> int:
+        """The distance between rows in the stream. Only `concat` lets rows share tokens."""
+        return self.seq_length if self.packing == "concat" else self.row_length
+
+    @property
+    def shuffles_documents(self) -> bool:
+        return self.shuffle in ("both", "documents")
+
+    @property
+    def shuffles_rows(self) -> bool:
+        return self.shuffle in ("both", "rows")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeSettings(RowSettings):
+    """Selecting and mixing."""
+
+    min_doc_tokens: int = option(
+        0, "Keep documents of at least N tokens, not counting BOS and EOS.", minimum=0
+    )
+    max_doc_tokens: int | None = option(None, "Keep documents of at most N tokens.", minimum=1)
+    dedup: Literal["none", "exact"] = option(
+        "none", "exact keeps one copy of each text in the whole corpus."
+    )
+    validation_fraction: float = option(
+        0.0,
+        "Hold this share of the documents out, by content, and write them to validation/.",
+        metavar="F",
+        minimum=0,
+        maximum=1,
+    )
+    repeat: tuple[str, ...] = option(
+        (), "Give a source this many passes in an epoch, such as wiki=2.5.", metavar="NAME=X"
+    )
+    weight: tuple[str, ...] = option(
+        (),
+        "Give a source this share of the tokens, such as code=0.3. The others share the rest.",
+        metavar="NAME=X",
+    )
+    steps: int | None = option(
+        None,
+        "Write exactly N batches, with as many epochs as that takes. Default: one epoch.",
+        minimum=1,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_doc_tokens > (self.max_doc_tokens or math.inf):
+            raise UsageError("--min-doc-tokens is more than --max-doc-tokens")
+        if both := sorted(self.repeats.keys() & self.weights.keys()):
+            raise UsageError(f"source {both[0]!r} has both --repeat and --weight; give it one")
+        if (total := sum(self.weights.values())) > 1:
+            raise UsageError(
+                f"the --weight shares add up to {float(total):g}; at most 1 is possible"
+            )
+
+    @property
+    def repeats(self) -> dict[str, Fraction]:
+        return _by_name("--repeat", self.repeat)
+
+    @property
+    def weights(self) -> dict[str, Fraction]:
+        return _by_name("--weight", self.weight)
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.repeat or self.weight)
+
+
+def _by_name(flag: str, pairs: tuple[str, ...]) -> dict[str, Fraction]:
+    """Reads decimals exactly, so that 0.1, 0.2 and 0.7 add up to 1."""
+    found = {}
+    for pair in pairs:
+        name, equals, number = pair.rpartition("=")
+        try:
+            value = Fraction(repr(float(number)))
+        except ValueError:
+            value = Fraction(-1)
+        if not equals or not 0 <= value <= MOST_PASSES:
+            raise UsageError(f"{flag} takes NAME=X, with X from 0 to {MOST_PASSES:,}, not {pair!r}")
+        if name in found:
+            raise UsageError(f"{flag} names {name!r} twice")
+        found[name] = value
+    return found

@@ -1,0 +1,88 @@
+"""Puts documents in stream order, each as often as the schedule says."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from preshuffle.arrays import Ints, column, expand, slices_by_weight, with_columns
+from preshuffle.formats.order import document_keys, ranges
+from preshuffle.planning import mixing
+from preshuffle.planning.schedule import Schedule, Stream
+from preshuffle.planning.settings import RecipeSettings
+
+_IDENTITY = ("hash_high", "hash_low", "copy")
+# A document's later passes in an epoch count as further copies, far above any real one.
+_PASS_SHIFT = 40
+# Documents that best-fit packs together. Part of format version 1.
+WINDOW_DOCUMENTS = 2**17
+_ROWS_AT_ONCE = 2**19
+
+
+def passes_by_stream(
+    documents: pa.Table, schedule: Schedule, settings: RecipeSettings
+) -> Iterator[Ints]:
+    """Yields, for each stream, how often each of the kept `documents` is in it."""
+    held_out = column(documents, "held_out")
+    training = np.flatnonzero(~held_out)
+    buckets = mixing.buckets_of(documents, settings)
+    places = {
+        name: (
+            training[rows],
+            np.searchsorted(schedule.rings[name].buckets, buckets[training[rows]]),
+        )
+        for name, rows in mixing.by_source(documents.select(["source"]).take(training)).items()
+    }
+    for stream in schedule.streams:
+        if stream.split == "validation":
+            yield held_out.astype(np.int64)
+            continue
+        passes = np.zeros(len(documents), np.int64)
+        for name, (rows, on_ring) in places.items():
+            passes[rows] = schedule.rings[name].passes(schedule.quotas[name], stream.epoch)[on_ring]
+        yield passes
+
+
+def keyed_copies(
+    documents: pa.Table, passes: Ints, stream: Stream, schedule: Schedule, settings: RecipeSettings
+) -> Iterator[pa.Table]:
+    """Yields a row for each pass of each document, with the 64-bit `key` that sorts the stream.
+
+    Unshuffled, keys rise with the pass and then the document number, stretched to the same range.
+    """
+    most_passes = max(1, *(-(-schedule.quotas[n] // r.size) for n, r in schedule.rings.items()))
+    step = np.uint64((2**64 - 1) // (schedule.records * most_passes))
+    for lot in slices_by_weight(passes, _ROWS_AT_ONCE):
+        rows, numbers = expand(passes[lot])
+        copies = documents[lot].take(rows)
+        copies = with_columns(copies, copy=column(copies, "copy") + (numbers << _PASS_SHIFT))
+        if settings.shuffles_documents:
+            keys = document_keys(stream.seed, stream.epoch, *(column(copies, n) for n in _IDENTITY))
+        else:
+            keys = (numbers * schedule.records + column(copies, "document")).astype(
+                np.uint64
+            ) * step
+        yield with_columns(copies, key=keys)
+
+
+def windows(documents: pa.Table, stream: Stream) -> tuple[Ints, int]:
+    """Returns the range of keys that each document is packed in by best-fit, and their count."""
+    count = max(1, stream.documents // WINDOW_DOCUMENTS)
+    return ranges(column(documents, "key"), count), count
+
+
+def partitions(documents: pa.Table, stream: Stream, count: int, settings: RecipeSettings) -> Ints:
+    """Divides a stream into `count` ranges of keys, without cutting a window."""
+    if settings.packing != "best-fit":
+        return ranges(column(documents, "key"), count)
+    numbers, window_count = windows(documents, stream)
+    return numbers * count // window_count
+
+
+def sort_by_key(documents: pa.Table) -> pa.Table:
+    """Sorts by key. Among billions of documents some keys collide; content settles those."""
+    keys = column(documents, "key")
+    order = np.argsort(keys)
+    if np.any(keys[order[1:]] == keys[order[:-1]]):
+        order = np.lexsort([*(column(documents, name) for name in reversed(_IDENTITY)), keys])
+    return documents.take(order)

@@ -1,0 +1,146 @@
+"""CSV and TSV, with a header row.
+
+Only parsing tells where a row ends, so here a scan costs most of what parsing does.
+"""
+
+import csv
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from preshuffle.messages import error_at, quoted, too_long
+from preshuffle.reading.lines import line_runs
+from preshuffle.reading.records import (
+    PIECE_SIZE,
+    BadRecord,
+    Collector,
+    Job,
+    Piece,
+    bad_bytes,
+    no_field,
+)
+
+_INVALID_BYTE = re.compile("[\udc80-\udcff]")
+_EXCEL_HINT = re.compile(r"sep=.\s*")
+_QUOTING = "mend the quoting, or set --csv-quotes false if quotes are ordinary text"
+
+Row = tuple[int, list[str]]
+
+
+def pieces(steps: Iterator[bytes], job: Job, *, usual: str) -> Iterator[Piece]:
+    """Reads a table whose cells are divided by `usual`, unless its header shows otherwise."""
+    rows = _rows(steps, job, usual)
+    line, cells = next(rows, (0, []))
+    if not cells:
+        return
+    header = _header(cells, job)
+    _check_header(line, header, job)
+    if len(cells) > 1:
+        # Files joined by `cat` repeat the header.
+        names = _names(cells)
+        rows = (row for row in rows if _names(row[1]) != names)
+    while True:
+        batch, size = [], 0
+        for row in rows:
+            batch.append(row)
+            size += sum(map(len, row[1])) + len(row[1])
+            if size >= PIECE_SIZE:
+                break
+        if not batch:
+            return
+        yield Piece(size, job, functools.partial(_parse, header, batch))
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.strip(" \t\xa0\ufeff") for cell in cells]
+
+
+def _header(cells: list[str], job: Job) -> list[str]:
+    """Returns the columns' names. TEXT stands for a wanted "text" that no column has exactly."""
+    names = _names(cells)
+    missing = {path.lower(): path for path in job.read.text_field + job.fields if path not in names}
+    return [missing.get(name.lower(), name) for name in names]
+
+
+def _check_header(line: int, header: list[str], job: Job) -> None:
+    if any(map(_INVALID_BYTE.search, header)):
+        raise error_at(job.name, line, f"not valid {job.read.encoding}; set --encoding")
+    for path in job.read.text_field:
+        if path not in header:
+            remedy = "set --text-field, and see that the header is the first row"
+            if any("\0" in name for name in header):
+                remedy = "set --encoding if this is UTF-16"
+            raise error_at(job.name, line, f"{no_field(path, header)}; {remedy}")
+        if header.count(path) > 1:
+            raise error_at(job.name, line, f"two columns are named {quoted(path)}; rename one")
+
+
+def _rows(steps: Iterator[bytes], job: Job, usual: str) -> Iterator[Row]:
+    """Yields the rows that are not blank lines, each with the line where it begins."""
+    limit = job.read.max_record_size
+    # The csv module has one limit for the whole process, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), limit))
+    start, size = 1, 0
+
+    def read_lines() -> Iterator[str]:
+        nonlocal size
+        for _, run in line_runs(steps, job):
+            for data in run.splitlines(keepends=True):
+                size += len(data)
+                if size > limit + 1:
+                    raise too_long(job.name, start, limit, "close its quote, or ")
+                yield data.decode("utf-8", "surrogateescape")
+
+    lines = read_lines()
+    for header in lines:
+        if header.strip(",;\t \r\n") and not _EXCEL_HINT.fullmatch(header):
+            break
+        start, size = start + 1, 0
+    else:
+        return
+    first = start
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if job.read.csv_quotes else csv.QUOTE_NONE
+    delimiter = _delimiter(header, job, usual)
+    # A space after each of the header's delimiters shows that spaces there are only layout.
+    spaced = 0 < header.count(delimiter) == header.count(delimiter + " ")
+    reader = csv.reader(
+        itertools.chain([header], lines),
+        delimiter=delimiter,
+        quoting=quoting,
+        skipinitialspace=spaced,
+        strict=True,
+    )
+    try:
+        for cells in reader:
+            if cells:
+                yield start, cells
+            start, size = first + reader.line_num, 0
+    except csv.Error as error:
+        # Even when bad records are skipped: a stray quote may have swallowed any number of rows.
+        raise error_at(job.name, start, f"invalid quoting ({error}); {_QUOTING}") from None
+
+
+def _delimiter(header: str, job: Job, usual: str) -> str:
+    """Returns the delimiter under which the header has the text column."""
+    for delimiter in (usual, ",", ";", "\t", "|"):
+        cells = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
+        if job.read.text_field[0] in _header(cells, job):
+            return delimiter
+    return usual
+
+
+def _parse(header: list[str], rows: list[Row], collector: Collector) -> None:
+    width = len(header)
+    for line, cells in rows:
+        if width > 1 and len(cells) == 1 and cells[0].isspace():
+            continue
+        if any(not cell.isascii() and _INVALID_BYTE.search(cell) for cell in cells):
+            collector.reject(line, bad_bytes(collector.job.read))
+        elif len(cells) != width:
+            problem = f"{len(cells)} cells where the header has {width}"
+            remedy = "quote cells that hold a delimiter or line break, or set --on-bad-record skip"
+            collector.reject(line, BadRecord(problem, remedy))
+        else:
+            collector.add(line, dict(zip(header, cells, strict=True)))

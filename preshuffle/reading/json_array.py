@@ -1,0 +1,104 @@
+"""A .json file: one array of records, streamed, or else JSON Lines."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from preshuffle.messages import error_at, too_long
+from preshuffle.reading import jsonl
+from preshuffle.reading.lines import count_newlines
+from preshuffle.reading.records import PIECE_SIZE, Job, Piece
+
+_MARKS = np.zeros(256, bool)
+_MARKS[list(b'"[]{},')] = True
+_DEPTH_CHANGE = np.zeros(256, np.int8)
+_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+
+
+def pieces(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
+    head = [b""]
+    size = 0
+    while not head[-1].strip() and size < PIECE_SIZE and (data := next(steps, None)) is not None:
+        head.append(data)
+        size += len(data)
+    read = _array_pieces if head[-1].lstrip().startswith(b"[") else jsonl.pieces
+    return read(itertools.chain(head, steps), job)
+
+
+def _array_pieces(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
+    elements = _elements(steps, job)
+    while True:
+        batch, size = [], 0
+        for line, data in elements:
+            batch.append((line, data))
+            size += len(data)
+            if size >= PIECE_SIZE:
+                break
+        if not batch:
+            return
+        yield Piece(size, job, functools.partial(jsonl.parse_records, batch, in_array=True))
+
+
+def _elements(steps: Iterator[bytes], job: Job) -> Iterator[tuple[int, bytes]]:
+    """Yields each element, unparsed, with the line where it begins. Arrays may follow arrays."""
+    scanner = _Scanner()
+    limit = job.read.max_record_size
+    held, line, inside = bytearray(), 1, False
+
+    def first_line() -> int:
+        return line + held.count(b"\n", 0, len(held) - len(held.lstrip()))
+
+    for data in steps:
+        start = 0
+        for end in scanner.delimiters(data):
+            held += data[start:end]
+            element, mark, start = bytes(held.strip()), data[end : end + 1], end + 1
+            if mark not in (b",]" if inside else b"[") or (element and not inside):
+                problem = f"invalid JSON (stray text or {mark.decode()}); mend the array"
+                raise error_at(job.name, first_line(), problem)
+            if len(held) > limit:
+                raise too_long(job.name, first_line(), limit)
+            if element:
+                yield first_line(), element
+            line += count_newlines(held)
+            held.clear()
+            inside = mark != b"]"
+        held += data[start:]
+        if len(held) > limit:
+            raise too_long(job.name, first_line(), limit)
+    if inside:
+        problem = "the JSON array is truncated, or a quote or bracket is unclosed; mend the file"
+        raise error_at(job.name, first_line(), problem)
+    if held.strip():
+        raise error_at(job.name, first_line(), "invalid JSON (text after the array); remove it")
+
+
+class _Scanner:
+    """Finds an array's own brackets and commas, one step of bytes after another.
+
+    In `[{"a": "x,]"}, 2]` they are at 0, 13 and 16: the others are in a string or deeper.
+    """
+
+    def __init__(self) -> None:
+        self._escaped = False
+        self._quotes = 0
+        self._depth = 0
+
+    def delimiters(self, data: bytes) -> list[int]:
+        if not data:
+            return []
+        # With the escapes blanked out, every quote that is left opens or closes a string.
+        plain = b"_" + data[1:] if self._escaped else data
+        plain = plain.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        self._escaped = plain.endswith(b"\\")
+        codes = np.frombuffer(plain, np.uint8)
+        at = np.flatnonzero(_MARKS[codes])
+        is_quote = codes[at] == ord('"')
+        at = at[~is_quote & ((self._quotes + np.cumsum(is_quote)) % 2 == 0)]
+        self._quotes += int(is_quote.sum())
+        change = _DEPTH_CHANGE[codes[at]]
+        after = self._depth + np.cumsum(change, dtype=np.int64)
+        self._depth += int(change.sum())
+        return [int(index) for index in at[np.maximum(after, after - change) <= 1]]

@@ -1,0 +1,143 @@
+"""Finds .bin/.idx pairs among the inputs, and reads their documents, which are already tokens."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+import xxhash
+
+from preshuffle import storage
+from preshuffle.arrays import Ints, Tokens, slices_by_weight
+from preshuffle.errors import DataError
+from preshuffle.formats.megatron import Index, read_index, steps
+from preshuffle.formats.pair_names import strip_suffix, with_suffix
+from preshuffle.messages import error_at, too_long
+from preshuffle.reading import names
+from preshuffle.reading.listing import File, list_files
+from preshuffle.reading.settings import ReadSettings
+
+_PIECE_TOKENS = 2**18
+# What a document weighs besides its tokens, so that a flood of empty ones also fills a piece.
+_DOCUMENT_TOKENS = 16
+_READ_SIZE = 2**22
+
+
+def is_pair_file(url: str, read: ReadSettings) -> bool:
+    return read.input_format == "auto" and strip_suffix(url) != url
+
+
+def holds_tokens(url: str) -> bool:
+    return names.base_name(url).endswith(".bin")
+
+
+def partner(url: str) -> str:
+    return with_suffix(strip_suffix(url), ".idx" if holds_tokens(url) else ".bin")
+
+
+def list_with_partners(given: str, exclude: tuple[str, ...], read: ReadSettings) -> list[File]:
+    """Lists an input. Either file of a pair stands for both, and so does their prefix."""
+    index = with_suffix(given, ".idx")
+    may_be_prefix = names.known_format(given, read) is None and not is_pair_file(given, read)
+    try:
+        files = list_files(given, exclude)
+    except DataError:
+        if not (may_be_prefix and names.is_web(given) and storage.exists(index)):
+            raise
+        files = []
+    if not files and may_be_prefix and storage.exists(index):
+        files = list_files(index, exclude)
+    urls = {file.url for file in files}
+    for file in [each for each in files if is_pair_file(each.url, read)]:
+        if (other := partner(file.url)) in urls:
+            continue
+        if storage.exists(other):
+            files += list_files(other, exclude)
+        elif file.named:
+            problem = f"{names.base_name(other)} is not beside it, and a pair needs both"
+            raise error_at(
+                storage.shown(file.url), None, f"{problem}; for text, set --input-format"
+            )
+    return files
+
+
+def take_pairs(files: list[File], read: ReadSettings) -> tuple[list[File], list[File]]:
+    """Returns the files of whole pairs, and the others.
+
+    A .bin's version includes that of its .idx, which decides its documents too.
+    """
+    versions = {file.url: file.version for file in files}
+    paired, others = [], []
+    for file in files:
+        if not (is_pair_file(file.url, read) and partner(file.url) in versions):
+            others.append(file)
+        elif holds_tokens(file.url) and file.version:
+            paired.append(file._replace(version=f"{file.version}+{versions[partner(file.url)]}"))
+        else:
+            paired.append(file)
+    return paired, others
+
+
+class TokenRecords(NamedTuple):
+    """Consecutive documents, end to end. The first is on `line`, which counts from 1."""
+
+    tokens: Tokens
+    lengths: Ints
+    line: int
+
+
+class TokenPiece(NamedTuple):
+    size: int
+    parse: Callable[[], TokenRecords]
+
+
+class PairReader:
+    """Iterates over one file of a pair as a ShardReader does. The .idx has only a checksum."""
+
+    def __init__(self, url: str, name: str, read: ReadSettings) -> None:
+        self._url = url
+        self._name = name
+        self._longest = read.max_record_size
+        self._hash = xxhash.xxh3_128()
+        self.bytes_read = 0
+
+    @property
+    def checksum(self) -> str:
+        return self._hash.hexdigest()
+
+    def __iter__(self) -> Iterator[TokenPiece]:
+        with storage.open_read(self._url) as file:
+            if holds_tokens(self._url):
+                yield from self._pieces(file, read_index(strip_suffix(self._url)))
+            while self._take(file, _READ_SIZE):
+                pass
+
+    def _pieces(self, file: IO[bytes], index: Index) -> Iterator[TokenPiece]:
+        width = index.dtype.itemsize
+        for step in steps(index.document_count):
+            lengths = _document_lengths(index, step)
+            if (long := lengths * width > self._longest).any():
+                line = step.start + int(long.argmax()) + 1
+                raise too_long(self._name, line, self._longest, unit="document")
+            for some in slices_by_weight(lengths + _DOCUMENT_TOKENS, _PIECE_TOKENS):
+                size = int(lengths[some].sum()) * width
+                if len(data := self._take(file, size)) != size:
+                    raise error_at(self._name, None, "ends before its .idx does; copy it again")
+                tokens, line = np.frombuffer(data, index.dtype), step.start + some.start + 1
+                parse = functools.partial(TokenRecords, tokens, lengths[some], line)
+                yield TokenPiece(size + _DOCUMENT_TOKENS * (some.stop - some.start), parse)
+
+    def _take(self, file: IO[bytes], size: int) -> bytes:
+        data = file.read(size)
+        self._hash.update(data)
+        self.bytes_read += len(data)
+        return data
+
+
+def _document_lengths(index: Index, documents: slice) -> Ints:
+    """Sequences of 3, 2 and 4 tokens with the bounds [0, 2, 2, 3] give [5, 0, 4]."""
+    bounds = index.documents_of(slice(documents.start, documents.stop + 1))
+    starts = np.full(len(bounds), index.token_count)
+    inside = bounds < index.sequence_count
+    starts[inside] = index.starts_of(bounds[inside])
+    return np.diff(starts)

@@ -1,0 +1,84 @@
+"""Reads one shard, of any format, as pieces."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO
+
+from preshuffle import storage
+from preshuffle.messages import error_at
+from preshuffle.reading import delimited, json_array, jsonl, names, streams, text
+from preshuffle.reading.records import Job, Piece
+from preshuffle.reading.settings import ReadSettings
+from preshuffle.reading.shards import Shard
+
+__all__ = ["Piece", "ShardReader"]
+
+_STREAMED: dict[str, Callable[[Iterator[bytes], Job], Iterator[Piece]]] = {
+    "jsonl": jsonl.pieces,
+    "json": json_array.pieces,
+    "csv": functools.partial(delimited.pieces, usual=","),
+    "tsv": functools.partial(delimited.pieces, usual="\t"),
+    "text": text.pieces,
+}
+
+
+class ShardReader:
+    """Iterates over a shard's pieces in file order.
+
+    The pieces' boundaries depend only on the content and the settings, and a piece that is not
+    parsed costs little, so several workers can each scan a shard and parse their share of it.
+    `fields` are dotted paths whose values come with each text.
+    """
+
+    def __init__(
+        self,
+        shard: Shard,
+        read: ReadSettings,
+        fields: Sequence[str] = (),
+        whole_records: bool = False,
+    ) -> None:
+        self._shard = shard
+        self._job = Job(shard.name, read, tuple(fields), whole_records)
+        self._stored = streams.Stored()
+
+    @property
+    def bytes_read(self) -> int:
+        """How many of the stored bytes have been consumed."""
+        return self._stored.count
+
+    @property
+    def checksum(self) -> str:
+        """The xxh3-128 of the stored bytes, once the last piece has been passed."""
+        return self._stored.hash.hexdigest()
+
+    def __iter__(self) -> Iterator[Piece]:
+        shard = self._shard
+        self._stored = streams.Stored()
+        try:
+            with storage.open_read(shard.url) as file:
+                yield from self._pieces(file)
+        except OSError as error:
+            problem = f"cannot be read ({error.strerror or type(error).__name__}); check the file"
+            raise error_at(shard.name, None, problem) from error
+        except MemoryError:
+            problem = "a record does not fit in memory; make the records smaller"
+            raise error_at(shard.name, None, problem) from None
+        # A web server need not tell a file's size, which then stands as 0.
+        if shard.size and self.bytes_read != shard.size:
+            raise error_at(
+                shard.name,
+                None,
+                f"read {self.bytes_read:,} bytes of a file listed with {shard.size:,}; "
+                "run again when it has stopped changing",
+            )
+
+    def _pieces(self, file: IO[bytes]) -> Iterator[Piece]:
+        url, job = self._shard.url, self._job
+        kind = names.input_format(url, job.read)
+        if kind == "parquet":
+            # Arrow is slow to load, and only this format needs it.
+            from preshuffle.reading import parquet
+
+            return parquet.pieces(file, self._shard.size, self._stored, job)
+        content = streams.decompress(self._stored.read(file), job.name, names.compression(url))
+        return _STREAMED[kind](streams.as_utf8(content, job.name, job.read.encoding), job)

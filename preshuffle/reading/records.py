@@ -1,0 +1,199 @@
+"""What every format is parsed into, and the rules that turn a record into texts."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal
+
+import msgspec
+
+from preshuffle.messages import error_at, listed, quoted
+from preshuffle.reading.settings import ReadSettings
+
+PIECE_SIZE = 2 << 20
+ABSENT: Any = object()
+SKIP_REMEDY = "mend it or set --on-bad-record skip"
+
+
+class Reject(msgspec.Struct, frozen=True):
+    """A record that gave no text."""
+
+    line: int
+    reason: Literal["null_text", "empty_text", "bad_record"]
+    detail: str = ""
+
+
+class Records(msgspec.Struct):
+    """The texts of one piece. `lines`, `whole` and each of `fields` have one item per text."""
+
+    texts: list[str] = []
+    lines: list[int] = []
+    fields: dict[str, list[Any]] = {}
+    whole: list[dict[str, Any]] | None = None
+    rejects: list[Reject] = []
+    repaired: int = 0
+    added: int = 0
+
+    @property
+    def count(self) -> int:
+        """How many records were read."""
+        return len(self.texts) - self.added + len(self.rejects)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What is wanted of one shard, and its name for messages."""
+
+    name: str
+    read: ReadSettings
+    fields: tuple[str, ...]
+    whole_records: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """Whole records, `size` bytes of them, that can be parsed at any time or never."""
+
+    size: int
+    _job: Job
+    _fill: Callable[["Collector"], None]
+
+    def parse(self) -> Records:
+        collector = Collector(self._job)
+        try:
+            self._fill(collector)
+            return collector.finish()
+        except MemoryError:
+            problem = f"{self.size:,} bytes of records do not fit in memory; make them smaller"
+            raise error_at(self._job.name, None, problem) from None
+
+
+class BadRecord(Exception):
+    """One record cannot be read. Its arguments are the problem and the remedy."""
+
+
+def bad_bytes(read: ReadSettings) -> BadRecord:
+    return BadRecord(f"not valid {read.encoding}", "set --encoding, or --on-bad-record skip")
+
+
+class Collector:
+    """Gathers the `Records` of one piece."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.records = Records(
+            fields={path: [] for path in job.fields}, whole=[] if job.whole_records else None
+        )
+        self._joiner = job.read.text_joiner.replace(r"\n", "\n").replace(r"\t", "\t")
+
+    def add(self, line: int, record: dict[str, Any]) -> str | None:
+        """Takes a record with named fields and returns its text, or raises BadRecord."""
+        paths = self.job.read.text_field
+        if len(paths) == 1:
+            text = self._text(record, paths[0])
+        else:
+            parts = [part for path in paths if (part := self._text(record, path)) is not None]
+            text = self._joiner.join(filter(None, parts)) if parts else None
+        self.add_text(line, text, record)
+        return text
+
+    def add_text(self, line: int, text: str | None, record: dict[str, Any] | None = None) -> None:
+        """Takes a text and the record it came from, if it is more than the text."""
+        records = self.records
+        if not text:
+            records.rejects.append(Reject(line, "null_text" if text is None else "empty_text"))
+            return
+        if record is None:
+            record = {self.job.read.text_field[0]: text}
+        records.texts.append(text)
+        records.lines.append(line)
+        for path, values in records.fields.items():
+            value = look_up(record, path)
+            values.append(None if value is ABSENT else value)
+        if records.whole is not None:
+            records.whole.append(record)
+
+    def reject(self, line: int, bad: BadRecord, unit: str = "line") -> None:
+        problem, remedy = bad.args
+        if self.job.read.on_bad_record == "stop":
+            raise error_at(self.job.name, line, f"{problem}; {remedy}", unit) from None
+        self.records.rejects.append(Reject(line, "bad_record", problem))
+
+    def finish(self) -> Records:
+        records, most = self.records, self.job.read.split_long_docs
+        if most is None or max(map(len, records.texts), default=0) <= most:
+            return records
+        cut = [(i, part) for i, text in enumerate(records.texts) for part in split(text, most)]
+        records.added = len(cut) - len(records.texts)
+        records.texts = [part for _, part in cut]
+        columns: list[list[Any] | None] = [records.lines, records.whole, *records.fields.values()]
+        for column in filter(None, columns):
+            column[:] = [column[i] for i, _ in cut]
+        return records
+
+    def _text(self, record: dict[str, Any], path: str) -> str | None:
+        value = look_up(record, path)
+        if value is None or isinstance(value, str):
+            return value
+        if isinstance(value, float) and math.isnan(value):
+            return None  # How pandas spells a missing value.
+        if value is ABSENT:
+            raise BadRecord(no_field(path, record), "set --text-field")
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            return "\n\n".join(value)  # As the Pile's own reader does.
+        if isinstance(value, bytes):
+            try:
+                return value.decode(self.job.read.encoding)
+            except UnicodeError:
+                raise bad_bytes(self.job.read) from None
+        if isinstance(value, dict):
+            found = listed(f"{path}.{key}" for key in value)
+            raise BadRecord(f"{quoted(path)} is an object (found {found})", "set --text-field")
+        kind = "a list that is not all text" if isinstance(value, list) else quoted(str(value))
+        raise BadRecord(
+            f"{quoted(path)} is {kind} ({type(value).__name__}), not text",
+            "set --text-field, or --on-bad-record skip",
+        )
+
+
+def no_field(path: str, found: Iterable[str]) -> str:
+    return f"no {quoted(path)} field (found {listed(found)})"
+
+
+def look_up(record: dict[str, Any], path: str) -> Any:
+    """Returns the value at a dotted path, or ABSENT. A key that has a dot in it comes first."""
+    if path in record:
+        return record[path]
+    end = len(path)
+    while (end := path.rfind(".", 0, end)) >= 0:
+        inner = record.get(path[:end], ABSENT)
+        if inner is None:
+            return None
+        if isinstance(inner, dict) and (value := look_up(inner, path[end + 1 :])) is not ABSENT:
+            return value
+    return ABSENT
+
+
+def top_keys(paths: Iterable[str]) -> list[str]:
+    """Returns the keys of a record that `look_up` may need: "a" and "a.b" for "a.b"."""
+    splits = [path.split(".") for path in paths]
+    return sorted({".".join(keys[: n + 1]) for keys in splits for n in range(len(keys))})
+
+
+def split(text: str, most: int) -> Iterator[str]:
+    """Cuts `text` into parts of at most `most` characters that add up to it.
+
+    Each ends after the last blank line that fits; failing that a line break, then a space.
+    """
+    start = 0
+    while len(text) - start > most:
+        end = start + most
+        for marks in (("\n\n", "\n\r\n"), ("\n",), (" ",)):
+            # Not at the very start, where the mark would be a document by itself.
+            ends = [at + len(m) for m in marks if (at := text.rfind(m, start + 1, end)) >= 0]
+            if ends:
+                end = max(ends)
+                break
+        yield text[start:end]
+        start = end
+    yield text[start:]

@@ -1,0 +1,124 @@
+"""The settings that say which files are read, and how."""
+
+import dataclasses
+import re
+from typing import Literal
+
+from preshuffle.errors import UsageError
+from preshuffle.options import Group, option
+
+_MOST_FILE_NUMBERS = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InputSettings(Group):
+    """Input files."""
+
+    input: tuple[str, ...] = option(
+        (),
+        "A file, a folder (searched at any depth), a quoted glob or a URL. Repeat it for several. "
+        "NAME=PATH names the source that the files belong to.",
+        metavar="PATH",
+    )
+    file_numbers: str | None = option(
+        None,
+        "Read only the shards with these numbers in their names, such as 0,3,5-7. Under an "
+        "http(s) base URL they are 00.jsonl.zst, 03.jsonl.zst and so on, as in the Pile.",
+        metavar="LIST",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.file_numbers is not None:
+            parse_file_numbers(self.file_numbers)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadSettings(Group):
+    """Reading."""
+
+    input_format: Literal["auto", "jsonl", "json", "parquet", "csv", "tsv", "text"] = option(
+        "auto",
+        "How every input is read; auto goes by each file's extension. json is one array or JSON "
+        "Lines. zstd, gzip, bzip2 and xz are undone in any case.",
+    )
+    text_field: tuple[str, ...] = option(
+        ("text",),
+        "The field or column that holds the text; a dotted path such as page.body reaches a "
+        "nested one. Repeat it to join several, such as a title and an abstract.",
+        metavar="FIELD",
+    )
+    text_joiner: str = option(
+        "\n\n",
+        r"What goes between several text fields; \n and \t mean a line break and a tab.",
+        metavar="TEXT",
+    )
+    doc_boundary: Literal["blank-line", "line", "file"] = option(
+        "blank-line",
+        "Where a document ends in plain text: at a blank line, with each line, or with the file.",
+    )
+    doc_separator: str | None = option(
+        None,
+        "In plain text, end documents at lines that hold only this, instead of at blank lines.",
+        metavar="LINE",
+    )
+    split_long_docs: int | None = option(
+        None,
+        "Cut longer documents into documents of at most N characters, between paragraphs where "
+        "there are any. No character is lost.",
+        metavar="N",
+        minimum=1,
+    )
+    csv_quotes: bool = option(
+        True,
+        "Whether double quotes enclose CSV and TSV cells, as spreadsheets and pandas write them. "
+        "Turn it off for a file in which they are ordinary characters.",
+    )
+    encoding: str = option(
+        "utf-8", "The inputs' character encoding, such as cp1252, gbk or utf-16.", metavar="NAME"
+    )
+    on_bad_record: Literal["stop", "skip"] = option(
+        "stop",
+        "What a record with invalid JSON, invalid bytes or no text field does: stop the build, "
+        "or be skipped, counted and listed. A damaged archive always stops it.",
+    )
+    max_record_size: int = option(
+        256 << 20,
+        "The most bytes one record may have, after decompression. It bounds a worker's memory.",
+        metavar="BYTES",
+        minimum=1,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.text_field or not all(self.text_field):
+            raise UsageError("--text-field needs the name of a field, such as text")
+        if self.doc_separator is not None and self.doc_boundary != "blank-line":
+            raise UsageError(
+                f"--doc-separator and --doc-boundary {self.doc_boundary} both say where "
+                "documents end; give one"
+            )
+        if "\n" in (self.doc_separator or "").strip():
+            raise UsageError(f"--doc-separator takes one line, not {self.doc_separator!r}")
+        try:
+            "a".encode(self.encoding)
+        except (LookupError, ValueError):
+            raise UsageError(
+                f"--encoding takes a name such as utf-8, cp1252 or gbk, not {self.encoding!r}"
+            ) from None
+
+
+def parse_file_numbers(text: str) -> list[int]:
+    """Returns the numbers in a list such as "0,3,5-7", sorted and each once."""
+    numbers: set[int] = set()
+    for item in text.strip(", ").split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", item)
+        if not match:
+            raise UsageError(f"--file-numbers takes a list such as 0,3,5-7, not {text!r}")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if first > last:
+            raise UsageError(f"--file-numbers: {first}-{last} is reversed; write {last}-{first}")
+        if len(numbers) + last - first >= _MOST_FILE_NUMBERS:
+            raise UsageError(f"--file-numbers takes at most {_MOST_FILE_NUMBERS:,} numbers")
+        numbers.update(range(first, last + 1))
+    return sorted(numbers)

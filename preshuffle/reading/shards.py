@@ -1,0 +1,177 @@
+"""Decides which files are the shards of a build."""
+
+import collections
+import contextlib
+import glob
+import os
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+from preshuffle import storage
+from preshuffle.errors import DataError, UsageError
+from preshuffle.formats.layout import MANIFEST, OWN_PATH
+from preshuffle.formats.manifest import find_manifest
+from preshuffle.messages import error_at, listed, printable
+from preshuffle.reading import names, pairs
+from preshuffle.reading.listing import File
+from preshuffle.reading.settings import InputSettings, ReadSettings, parse_file_numbers
+
+_OF_A_DATASET = re.compile(rf"(.+)/(?:{'|'.join(OWN_PATH)})/[^/]+\.(?:parquet|json)")
+
+
+class Shard(msgspec.Struct, frozen=True):
+    """One input file.
+
+    `name` is its path from the inputs' common folder, unique in a build. `version` changes when
+    the file does. `source` is the NAME of an input given as NAME=path.
+    """
+
+    url: str
+    name: str
+    size: int
+    version: str
+    source: str = ""
+
+
+class Listing(msgspec.Struct, frozen=True):
+    """The shards, sorted by URL, and the names of the files beside them that are not data."""
+
+    shards: list[Shard]
+    passed_over: list[str]
+
+
+def find_shards(
+    settings: InputSettings, read: ReadSettings, *, exclude: Sequence[str] = ()
+) -> Listing:
+    """Lists the inputs. Each must hold a shard; nothing under `exclude` is one."""
+    if not settings.input:
+        raise UsageError("no input; set --input to a file, folder, glob or URL")
+    numbers = parse_file_numbers(settings.file_numbers) if settings.file_numbers else None
+    chosen: dict[str, tuple[File, str]] = {}
+    others: set[str] = set()
+    for given in settings.input:
+        source, path = split_source(given)
+        data, rest = _sort_out(path, _list(path, numbers, tuple(exclude), read), read)
+        others.update(rest)
+        for file in data if numbers is None else _numbered(path, data, numbers):
+            if file.fault:
+                raise error_at(file.url, None, file.fault)
+            first, first_source = chosen.setdefault(file.identity, (file, source))
+            if first_source != source:
+                raise UsageError(
+                    f"{printable(names.without_query(file.url))} is in two sources, "
+                    f"{listed([first_source, source])}; give it to one --input"
+                )
+            if file.url < first.url:
+                chosen[file.identity] = file, source
+    files = sorted(chosen.values())
+    urls = [file.url for file, _ in files]
+    root = _common_folder(urls)
+    shards = [
+        Shard(file.url, name, file.size, file.version, source)
+        for (file, source), name in zip(files, _unique_names(urls, root), strict=True)
+    ]
+    return Listing(shards, [_name(url, root) for url in sorted(others.difference(urls))])
+
+
+def split_source(given: str) -> tuple[str, str]:
+    """Splits NAME=path. What exists on disk, such as lang=en/ or lang=*/, is only a path."""
+    match = re.fullmatch(r"([\w.+-]+)=(.*)", given, re.DOTALL)
+    if match and (
+        not storage.is_local(given)
+        or not (os.path.lexists(given) or next(glob.iglob(given, recursive=True), None))
+    ):
+        source, path = match[1], match[2]
+    else:
+        source, path = "", given
+    if not path:
+        raise UsageError(f"--input takes a file, folder, glob or URL, not {given!r}")
+    return source, path
+
+
+def _list(
+    path: str, numbers: list[int] | None, exclude: tuple[str, ...], read: ReadSettings
+) -> list[File]:
+    paths = [path]
+    if numbers and names.is_web(path) and not names.known_format(path, ReadSettings()):
+        paths = [storage.join(path, f"{number:02d}.jsonl.zst") for number in numbers]
+    try:
+        files = [file for each in paths for file in pairs.list_with_partners(each, exclude, read)]
+        return _without_datasets(path, files)
+    except (OSError, ImportError, ValueError) as error:
+        problem = f"cannot be listed ({error}); check --input"
+        raise error_at(names.without_query(path), None, problem) from error
+
+
+def _without_datasets(given: str, files: list[File]) -> list[File]:
+    """Leaves out what builds wrote within the input, unless `given` points into that."""
+    written: set[str] = set()
+    for root in {match[1] for file in files if (match := _OF_A_DATASET.fullmatch(file.url))}:
+        with contextlib.suppress(DataError):  # Some other tool's manifest.json.
+            manifest = find_manifest(root)
+            if manifest and not storage.absolute(given).startswith(_own_folders(root)):
+                paths = [MANIFEST, "README.md", *(file.path for file in manifest.files)]
+                written.update(storage.join(root, path) for path in paths)
+    return [file for file in files if file.named or file.url not in written]
+
+
+def _own_folders(root: str) -> tuple[str, ...]:
+    return tuple(storage.join(root, folder) for folder in OWN_PATH)
+
+
+def _sort_out(path: str, files: list[File], read: ReadSettings) -> tuple[list[File], list[str]]:
+    """Returns the files that are data, and the URLs of the rest."""
+    data, others = pairs.take_pairs(files, read)
+    rest = []
+    for file in others:
+        if file.named:
+            names.input_format(file.url, read)
+        if file.named or (names.known_format(file.url, read) and not names.is_companion(file.url)):
+            data.append(file)
+        else:
+            rest.append(file.url)
+    if not files:
+        raise error_at(
+            storage.shown(path), None, "no such file, or none outside the output; check --input"
+        )
+    if not data:
+        found = listed(map(names.base_name, rest), 4)
+        problem = f"no data files (found {found}); set --input-format, or name a file with --input"
+        raise error_at(storage.shown(path), None, problem)
+    return data, rest
+
+
+def _numbered(path: str, files: list[File], numbers: list[int]) -> list[File]:
+    by_number = collections.defaultdict(list)
+    for file in files:
+        by_number[names.number(file.url)].append(file)
+    for number in numbers:
+        if number not in by_number:
+            found = listed((names.base_name(file.url) for file in files), 4)
+            problem = f"no shard numbered {number} (found {found}); check --file-numbers"
+            raise error_at(names.without_query(path), None, problem)
+    return [file for number in numbers for file in by_number[number]]
+
+
+def _common_folder(urls: list[str]) -> str:
+    folder = names.without_query(urls[0]).rpartition("/")[0] + "/"
+    while folder and not all(url.startswith(folder) for url in urls):
+        folder = folder[: folder.rfind("/", 0, -1) + 1]
+    return folder
+
+
+def _name(url: str, root: str) -> str:
+    return printable(names.without_query(url).removeprefix(root))
+
+
+def _unique_names(urls: list[str], root: str) -> list[str]:
+    """URLs may differ in nothing but the query, which names leave out."""
+    taken: dict[str, None] = {}
+    for index, url in enumerate(urls):
+        name = _name(url, root)
+        while name in taken:
+            name += f"#{index}"
+        taken[name] = None
+    return list(taken)

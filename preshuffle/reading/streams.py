@@ -1,0 +1,151 @@
+"""From a shard's stored bytes to its content, as UTF-8 in steps of bounded size."""
+
+import bz2
+import codecs
+import itertools
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Protocol
+
+import xxhash
+
+from preshuffle.messages import error_at
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+# Small enough to stay in the processor's cache, and to make the copy at a frame's end cheap.
+_READ_SIZE = 1 << 16
+_STEP_SIZE = 1 << 18
+
+_SIGNATURE = re.compile(
+    rb"(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<gzip>\x1f\x8b)"
+    rb"|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
+)
+
+# Bytes that the encoding lacks become invalid UTF-8, so that only their record is bad.
+codecs.register_error(
+    "preshuffle.mark",
+    lambda error: ("\udcff", error.end),
+)
+
+
+class Stored:
+    """Counts and hashes a file's bytes as they are read."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.hash = xxhash.xxh3_128()
+
+    def read(self, file: IO[bytes]) -> Iterator[bytes]:
+        while data := file.read(_READ_SIZE):
+            self.count += len(data)
+            self.hash.update(data)
+            yield data
+
+
+class _Frame(Protocol):
+    """Decompresses one frame (gzip's member, bzip2's and xz's stream)."""
+
+    @property
+    def eof(self) -> bool: ...
+    @property
+    def needs_input(self) -> bool: ...
+    @property
+    def unused_data(self) -> bytes: ...
+    def decompress(self, data: bytes, max_length: int) -> bytes: ...
+
+
+class _GzipFrame:
+    """Gives zlib the interface that the other three share."""
+
+    def __init__(self) -> None:
+        self._zlib = zlib.decompressobj(wbits=31)
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        output = self._zlib.decompress(self._zlib.unconsumed_tail + data, max_length)
+        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
+        self.needs_input = len(output) < max_length
+        return output
+
+
+_LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+_FRAMES: dict[str, Callable[[], _Frame]] = {
+    "zstd": lambda: zstd.ZstdDecompressor(options=_LONG_WINDOW),
+    "gzip": _GzipFrame,
+    "bzip2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+}
+
+
+def _take(steps: Iterator[bytes], size: int) -> bytes:
+    """Consumes steps until they come to `size` bytes or end."""
+    head = b""
+    while len(head) < size and (data := next(steps, None)) is not None:
+        head += data
+    return head
+
+
+def decompress(stored: Iterator[bytes], name: str, expected: str | None) -> Iterator[bytes]:
+    """Undoes whichever compression the first bytes announce; the name `expected` one, or none."""
+    head = _take(stored, 10)
+    stored = itertools.chain([head], stored)
+    if signature := _SIGNATURE.match(head):
+        return _frames(stored, name, str(signature.lastgroup))
+    if expected and head:
+        problem = f"not {expected} data (it starts with {head[:16]!r}); fetch it again or rename it"
+        raise error_at(name, None, problem)
+    return stored
+
+
+def _frames(stored: Iterator[bytes], name: str, kind: str) -> Iterator[bytes]:
+    # The libraries' file objects will not do: bz2's and lzma's take a damaged later frame for
+    # trailing rubbish, and end without a word.
+    frame = None
+    damage = (zstd.ZstdError, zlib.error, lzma.LZMAError, OSError)
+    for data in stored:
+        while True:
+            if frame is None:
+                if kind in ("gzip", "xz"):
+                    data = data.lstrip(b"\0")  # These two allow padding between frames.
+                if not data:
+                    break
+                frame = _FRAMES[kind]()
+            try:
+                output = frame.decompress(data, _STEP_SIZE)
+            except damage as error:
+                problem = f"the {kind} data is corrupt ({error}); fetch the file again"
+                if "allocation" in str(error).lower():
+                    problem = f"its {kind} window does not fit in memory; compress it anew"
+                raise error_at(name, None, problem) from None
+            if output:
+                yield output
+            if frame.eof:
+                data, frame = frame.unused_data, None
+            elif frame.needs_input:
+                break
+            else:
+                data = b""
+    if frame is not None:
+        raise error_at(name, None, f"the {kind} data is truncated; fetch the file again")
+
+
+def as_utf8(steps: Iterator[bytes], name: str, encoding: str) -> Iterator[bytes]:
+    """Returns the content in UTF-8, unchecked, without a byte order mark."""
+    if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
+        steps = _transcode(steps, name, encoding)
+    return itertools.chain([_take(steps, 3).removeprefix(codecs.BOM_UTF8)], steps)
+
+
+def _transcode(steps: Iterator[bytes], name: str, encoding: str) -> Iterator[bytes]:
+    try:
+        for text in codecs.iterdecode(steps, encoding, "preshuffle.mark"):
+            yield text.encode("utf-8", "surrogatepass")
+    except UnicodeError as error:
+        raise error_at(name, None, f"not {encoding} ({error}); set --encoding") from None

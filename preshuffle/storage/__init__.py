@@ -1,0 +1,155 @@
+"""Files by URL: local paths, object stores and web servers behind one small interface.
+
+A file written here appears whole or not at all. No name is ever taken for a glob. A failure is
+an OSError whose file name may be shown.
+"""
+
+import os
+import tempfile
+import uuid
+from contextlib import AbstractContextManager
+from typing import IO, Any
+
+from preshuffle.errors import DataError, UsageError
+from preshuffle.storage.local import naming_errors
+from preshuffle.storage.schemes import store_for
+from preshuffle.storage.store import Bytes, Entry
+from preshuffle.storage.urls import absolute, is_local, is_web, join, shown
+
+__all__ = [
+    "Bytes",
+    "Entry",
+    "absolute",
+    "check_writable",
+    "create",
+    "entries",
+    "exists",
+    "filesystem",
+    "is_local",
+    "is_web",
+    "join",
+    "move",
+    "naming_errors",
+    "open_read",
+    "open_write",
+    "read",
+    "remove",
+    "remove_tree",
+    "shown",
+    "size",
+    "sizes",
+    "stat",
+    "write",
+]
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    """Returns an fsspec file system for `url` and the path within it, for other libraries."""
+    import fsspec
+
+    fs = getattr(store_for(url), "fs", None)
+    if fs is None:
+        fs, _ = fsspec.core.url_to_fs(url)
+    return fs, fs._strip_protocol(absolute(url))
+
+
+def open_read(url: str) -> IO[bytes]:
+    """Opens `url` for streaming reads and seeks."""
+    return store_for(url).open_read(url)
+
+
+def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
+    """Returns the file's bytes, or those that the slice [start:end] would hold."""
+    if min(start or 0, end or 0) < 0:
+        start, end, _ = slice(start, end).indices(size(url))
+    return store_for(url).read(url, start or 0, end)
+
+
+def open_write(url: str) -> AbstractContextManager[IO[bytes]]:
+    """Opens `url` for streaming writes. It appears when the block ends without an error."""
+    return store_for(url).open_write(url)
+
+
+def write(url: str, *pieces: Bytes) -> None:
+    with open_write(url) as file:
+        for piece in pieces:
+            file.write(piece)
+
+
+def create(url: str, data: bytes) -> None:
+    """Writes a small file, or raises FileExistsError. Of several racing writers one wins."""
+    store_for(url).create(url, data)
+
+
+def exists(url: str) -> bool:
+    return store_for(url).exists(url)
+
+
+def stat(url: str) -> Entry:
+    """Describes a file. In an object store, a folder counts as not found."""
+    return store_for(url).stat(url)
+
+
+def size(url: str) -> int:
+    return stat(url).size
+
+
+def entries(url: str) -> dict[str, Entry]:
+    """Describes each file at any depth under `url`, by its name relative to `url`."""
+    found = store_for(url).entries(url)
+    # Some tools mark a folder with an empty object.
+    return {name: entry for name, entry in found.items() if not name.endswith("/")}
+
+
+def sizes(url: str) -> dict[str, int]:
+    """Returns the size of each file at any depth under `url`, by its name relative to `url`."""
+    return {name: entry.size for name, entry in entries(url).items()}
+
+
+def move(source: str, target: str) -> None:
+    """Moves a file within one file system, replacing `target`."""
+    store_for(source).move(source, target)
+
+
+def remove(url: str) -> None:
+    """Removes a file, if it is there."""
+    store_for(url).remove(url)
+
+
+def remove_tree(url: str) -> None:
+    """Removes a folder and all in it, if it is there."""
+    store_for(url).remove_tree(url)
+
+
+def check_writable(url: str) -> None:
+    """Raises a PreshuffleError unless files can be written in the folder `url`. Leaves nothing."""
+    if not store_for(url).writable:
+        raise UsageError(f"{shown(url)} can only be read; write to a local path, gs:// or s3://")
+    if is_local(url):
+        _check_folder(absolute(url))
+    else:
+        _check_bucket(url)
+
+
+def _check_folder(path: str) -> None:
+    nearest = path
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        problem = f"{nearest}: {error.strerror}"
+        raise DataError(f"cannot write to {path} ({problem}); choose another folder") from None
+
+
+def _check_bucket(url: str) -> None:
+    probe = join(url, f".preshuffle-probe-{uuid.uuid4().hex}")
+    try:
+        write(probe, b"probe")
+        remove(probe)
+    except FileNotFoundError:
+        raise DataError(f"cannot write to {shown(url)} (no such bucket); create it first") from None
+    except OSError as error:
+        remedy = "credentials and their rights" if isinstance(error, PermissionError) else "URL"
+        problem = f"cannot write to {shown(url)} ({error.strerror}); check the {remedy}"
+        raise DataError(problem) from None

@@ -1,0 +1,112 @@
+"""Turns the failures of servers and their client libraries into OSErrors of one line.
+
+Each has an errno, so that readers can tell it from damaged data, and a URL that may be shown.
+"""
+
+import contextlib
+import errno
+import os
+import random
+import re
+import time
+from collections.abc import Iterator
+
+from preshuffle.errors import PreshuffleError
+from preshuffle.storage.urls import shown
+
+_LONGEST_WAIT = 60.0
+_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+_ERRNOS = {
+    404: errno.ENOENT,
+    410: errno.ENOENT,
+    412: errno.EEXIST,
+    416: errno.ERANGE,
+    501: errno.ENOSYS,
+}
+# By name, because the libraries that define these need not be installed.
+_CONNECTION_FAULT = re.compile(r"Connect|Timeout|Protocol|Transport|Incomplete|Payload|Proxy")
+
+
+class PassingError(OSError):
+    """A failure that may not recur. `wait` is how many seconds the server asked for."""
+
+    wait: float | None = None
+
+
+class Patience:
+    """Waits between attempts, twice as long each time, and gives up after `attempts`."""
+
+    def __init__(self, attempts: int) -> None:
+        self._attempts = attempts
+        self.failures = 0
+
+    def bear(self, error: PassingError) -> None:
+        self.failures += 1
+        if self.failures >= self._attempts:
+            problem = f"{error.strerror}, after {self.failures} attempts"
+            raise OSError(errno.EIO, problem, error.filename) from None
+        backoff = 2 ** (self.failures - 1) * random.uniform(0.1, 0.2)
+        time.sleep(min(backoff if error.wait is None else error.wait, _LONGEST_WAIT))
+
+
+def changed(url: str) -> OSError:
+    return OSError(errno.ESTALE, "it changed while it was being read", shown(url))
+
+
+def status_error(url: str, status: int, retry_after: str = "", detail: str = "") -> OSError:
+    problem = f"HTTP status {status}{detail and ': '}{detail}"
+    if status in _PASSING_STATUSES:
+        error = PassingError(errno.EIO, problem, shown(url))
+        error.wait = float(retry_after) if retry_after.isdecimal() else None
+        return error
+    if status in (401, 403):
+        return PermissionError(errno.EACCES, f"permission refused, {problem}", shown(url))
+    return OSError(_ERRNOS.get(status, errno.EIO), problem, shown(url))
+
+
+@contextlib.contextmanager
+def translated(url: str) -> Iterator[None]:
+    """Wraps calls of a client library, which has more kinds of error than it documents."""
+    try:
+        yield
+    except (MemoryError, PreshuffleError):
+        raise
+    except Exception as error:
+        raise _translate(url, error) from None
+
+
+def _translate(url: str, error: Exception) -> OSError:
+    causes = list(_causes(error))
+    message = getattr(error, "strerror", None) or str(error)
+    # Messages quote the request, whose query may hold a signature or an upload's key.
+    text = " ".join(re.sub(r"\?\S+|(?<=://)[^/\s]*@", "", message).split())[:200]
+    if isinstance(error, FileNotFoundError | FileExistsError):
+        number = errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EEXIST
+        if not any(_status(cause) in _PASSING_STATUSES for cause in causes):
+            return OSError(number, os.strerror(number), shown(url))
+    if status := next(filter(None, map(_status, causes)), None):
+        headers = getattr(getattr(error, "response", None), "headers", {})
+        return status_error(url, status, headers.get("Retry-After", ""), text)
+    if text.startswith("Forbidden"):  # gcsfs gives this status no class of its own.
+        return status_error(url, 403, detail=str(error).partition("\n")[2].strip()[:200])
+    kinds = " ".join(kind.__name__ for cause in causes for kind in type(cause).__mro__)
+    if _CONNECTION_FAULT.search(kinds) and "CertVerification" not in kinds:
+        reason = getattr(causes[-1], "strerror", None) or type(causes[-1]).__name__
+        return PassingError(errno.EIO, f"the connection failed: {reason}", shown(url))
+    return OSError(errno.EIO, text or type(error).__name__, shown(url))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _status(error: BaseException) -> int | None:
+    """Finds the HTTP status where botocore, httpx or gcsfs keeps it."""
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    else:
+        status = getattr(response, "status_code", None) or getattr(error, "code", None)
+    return status if isinstance(status, int) and status >= 400 else None

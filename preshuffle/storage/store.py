@@ -1,0 +1,86 @@
+"""What each kind of storage provides."""
+
+import abc
+import errno
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import IO, Any, NamedTuple
+
+from preshuffle.storage.urls import shown
+
+Bytes = bytes | bytearray | memoryview
+
+_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "LastModified", "mtime", "created")
+
+
+class Entry(NamedTuple):
+    """A file's size, 0 if a web server does not tell, and a text that changes with its content."""
+
+    size: int
+    version: str
+
+    @classmethod
+    def of(cls, info: Mapping[str, Any]) -> "Entry":
+        """Reads what an fsspec file system says of a file."""
+        version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+        return cls(int(info.get("size") or 0), version)
+
+
+def files_under(folder: str, found: Mapping[str, Mapping[str, Any]]) -> dict[str, Entry]:
+    """Names the result of fsspec's `find` relative to `folder`."""
+    prefix = folder.rstrip("/") + "/"
+    return {
+        name.removeprefix(prefix): Entry.of(info)
+        for name, info in found.items()
+        if name.startswith(prefix) and name != prefix
+    }
+
+
+class Store(abc.ABC):
+    """Storage that can be read. One that can be written overrides the methods that refuse.
+
+    The package's functions say what each method does. Every failure is an OSError.
+    """
+
+    writable = False
+
+    @abc.abstractmethod
+    def open_read(self, url: str) -> IO[bytes]: ...
+
+    @abc.abstractmethod
+    def stat(self, url: str) -> Entry: ...
+
+    @abc.abstractmethod
+    def entries(self, url: str) -> dict[str, Entry]: ...
+
+    def read(self, url: str, start: int, end: int | None) -> bytes:
+        with self.open_read(url) as file:
+            if start:
+                file.seek(start)
+            return file.read(-1 if end is None else max(0, end - start))
+
+    def exists(self, url: str) -> bool:
+        try:
+            self.stat(url)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def open_write(self, url: str) -> AbstractContextManager[IO[bytes]]:
+        raise _read_only(url)
+
+    def create(self, url: str, data: bytes) -> None:
+        raise _read_only(url)
+
+    def move(self, source: str, target: str) -> None:
+        raise _read_only(target)
+
+    def remove(self, url: str) -> None:
+        raise _read_only(url)
+
+    def remove_tree(self, url: str) -> None:
+        raise _read_only(url)
+
+
+def _read_only(url: str) -> OSError:
+    return OSError(errno.EROFS, "can only be read", shown(url))

@@ -1,0 +1,110 @@
+"""Settles, once and in the launcher, which tokenizer a build uses and which engine runs it."""
+
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from preshuffle.errors import UsageError
+from preshuffle.formats.spec import SENTENCEPIECE_FILE, EngineName, TokenizerSpec
+from preshuffle.tokenizing import cache, sources
+from preshuffle.tokenizing.settings import TokenizerSettings
+
+if TYPE_CHECKING:
+    from preshuffle.tokenizing.definition import Definition
+    from preshuffle.tokenizing.sentencepiece_model import SentencePieceModel
+
+
+def resolve_tokenizer(
+    settings: TokenizerSettings, engine: str = "auto", *, own_special_tokens: bool = False
+) -> tuple[TokenizerSpec, bytes]:
+    """Returns the tokenizer's record and the file that workers load.
+
+    With `own_special_tokens`, documents are wrapped as the tokenizer's post-processor would
+    ([CLS] and [SEP]) unless --bos or --eos says otherwise, and it need not have an EOS.
+    """
+    if engine not in ("auto", "reference"):
+        raise UsageError(f"--tokenizer-engine takes one of auto, reference, not {engine!r}")
+    source = sources.fetch(settings.tokenizer, settings.tokenizer_revision)
+    key = cache.key(
+        source, settings.special_tokens, settings.eos, settings.bos, engine, own_special_tokens
+    )
+    resolved = cache.load(key)
+    if resolved is None:
+        resolved = _resolve(source, settings, engine, own_special_tokens)
+        cache.store(key, *resolved)
+    return resolved
+
+
+def _resolve(
+    source: sources.Source, settings: TokenizerSettings, engine: str, own_special_tokens: bool
+) -> tuple[TokenizerSpec, bytes]:
+    # Imported here so that a launch that finds its answer in the cache loads no engine.
+    from preshuffle.tokenizing.definition import define
+    from preshuffle.tokenizing.probe import choose_engine
+    from preshuffle.tokenizing.sentencepiece_model import SentencePieceModel
+
+    parse_special = settings.special_tokens == "parse"
+    definition: Definition | SentencePieceModel
+    if source.is_sentencepiece:
+        (data,) = source.files.values()
+        definition = SentencePieceModel(source.name, data)
+        if parse_special:
+            raise UsageError(
+                f"SentencePiece never reads a control token from text, so {source.name} cannot "
+                "take --special-tokens parse; drop it, or set --tokenizer to a tokenizer.json"
+            )
+    else:
+        definition = define(source)
+    eos_id = definition.roles["eos"]
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = () if eos_id is None else (eos_id,)
+    if own_special_tokens:
+        prefix, suffix = definition.wrapping()
+    elif eos_id is None and settings.eos is None:
+        raise UsageError(
+            f"tokenizer {source.name} has no EOS token; set --eos to the token that ends "
+            f"a document{_examples(definition)} or to none"
+        )
+    if settings.bos is not None:
+        prefix = _ids("--bos", settings.bos, definition, source.name)
+    if settings.eos is not None:
+        suffix = _ids("--eos", settings.eos, definition, source.name)
+    chosen: EngineName = "reference"
+    if engine == "auto" and not isinstance(definition, SentencePieceModel):
+        chosen = choose_engine(definition, parse_special)
+    spec = TokenizerSpec(
+        name=source.name,
+        revision=source.revision,
+        file=SENTENCEPIECE_FILE if source.is_sentencepiece else sources.TOKENIZER,
+        hash=xxhash.xxh3_128_hexdigest(definition.data),
+        engine=chosen,
+        highest_id=definition.highest_id(),
+        prefix=prefix,
+        suffix=suffix,
+        parse_special=parse_special,
+        eos_id=eos_id,
+        bos_id=definition.roles["bos"],
+        pad_id=definition.roles["pad"],
+        mask_id=definition.roles["mask"],
+        special_ids=definition.special_ids,
+    )
+    return spec, definition.data
+
+
+def _ids(
+    flag: str, token: str, definition: "Definition | SentencePieceModel", name: str
+) -> tuple[int, ...]:
+    if token == "none":
+        return ()
+    found = definition.token_id(token)
+    if found is None:
+        raise UsageError(
+            f"tokenizer {name} has no token {token!r}; set {flag} to one of its "
+            f"tokens{_examples(definition)} or to none"
+        )
+    return (found,)
+
+
+def _examples(definition: "Definition | SentencePieceModel") -> str:
+    tokens = [repr(definition.token(i)) for i in definition.special_ids[:5]]
+    return f" (it has {', '.join(tokens)})" if tokens else ""

@@ -1,0 +1,45 @@
+"""The settings of the tokenizing step."""
+
+import dataclasses
+from typing import Literal
+
+from preshuffle.options import Group, option
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenizerSettings(Group):
+    """Tokenizer."""
+
+    tokenizer: str = option(
+        "EleutherAI/pythia-70m",
+        "A Hugging Face Hub name, a folder, or a tokenizer.json or SentencePiece .model file "
+        "by path or URL.",
+        metavar="NAME",
+    )
+    tokenizer_revision: str | None = option(
+        None, "The branch, tag or commit of a tokenizer on the Hub.", metavar="REVISION"
+    )
+    special_tokens: Literal["text", "parse"] = option(
+        "text",
+        "What a special token spelled out in a document, such as <|endoftext|>, becomes: "
+        "ordinary text, or that token, as in Megatron.",
+    )
+    eos: str | None = option(
+        None,
+        "The token after each document, or 'none'. Unless set, the tokenizer's own EOS.",
+        metavar="TOKEN",
+    )
+    bos: str | None = option(
+        None, "The token before each document. Unless set, there is none.", metavar="TOKEN"
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineSettings(Group):
+    """Tokenizer engine."""
+
+    tokenizer_engine: Literal["auto", "reference"] = option(
+        "auto",
+        "'auto' takes the fastest engine that gives the ids of Hugging Face's tokenizers; "
+        "'reference' uses that library alone.",
+    )

@@ -1,0 +1,183 @@
+import json
+import shutil
+import struct
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xxhash
+
+import pipeline
+from preshuffle import DataError, storage
+from preshuffle.formats.megatron import read_index
+from preshuffle.interop.export import steps
+from preshuffle.interop.export.settings import ExportSettings
+from tests.corpus import file_bytes, read_rows
+from tests.pipeline.test_runners import portable  # noqa: F401
+from tests.servers import s3  # noqa: F401
+
+SMALL_PARTS = "--part-size=0.008"
+
+
+def read_megatron(prefix):
+    index = read_index(str(prefix))
+    assert index.documents.tolist() == list(range(index.sequence_count + 1))
+    tokens = np.frombuffer(storage.read(f"{prefix}.bin"), index.dtype)
+    return [row.tolist() for row in np.split(tokens, index.starts[1:])]
+
+
+def read_mds(folder):
+    rows = []
+    for entry in json.loads(storage.read(f"{folder}/index.json"))["shards"]:
+        listed, count = entry["raw_data"], entry["samples"]
+        data = storage.read(f"{folder}/{listed['basename']}")
+        assert listed["bytes"] == len(data)
+        assert listed["hashes"] == {"xxh64": xxhash.xxh64_hexdigest(data)}
+        stated, *starts = struct.unpack_from(f"<{count + 2}I", data)
+        assert (stated, starts[-1]) == (count, len(data))
+        for start in starts[:-1]:
+            first = start + 5 + 2 ** (data[start + 4] - 4)
+            length = int.from_bytes(data[start + 5 : first], "little")
+            rows.append(list(struct.unpack_from(f"<{length}i", data, first)))
+    return rows
+
+
+READERS = {"megatron": read_megatron, "mds": read_mds}
+each_format = pytest.mark.parametrize("format", READERS)
+
+
+@pytest.fixture
+def export(cli):
+    def run(dataset, format, output, *flags):
+        flags = "--format", format, "--output", output, "--workers=1", *flags
+        status, _, error = cli("export", dataset, *flags)
+        return status, error
+
+    return run
+
+
+def leftovers(folder):
+    return list(Path(folder).rglob(".*"))
+
+
+@each_format
+def test_rows_keep_their_order(format, export, built, tmp_path):
+    assert export(built, format, tmp_path / "x", SMALL_PARTS)[0] == 0
+    assert READERS[format](tmp_path / "x") == read_rows(built)
+    assert not leftovers(tmp_path)
+    assert all(path.stat().st_size <= 0.008 * 2**20 for path in tmp_path.rglob("*.mds"))
+
+
+def test_a_pool_and_a_job_service_write_the_same_bytes(export, built, portable, tmp_path):  # noqa: F811
+    ways = {"alone": [], "pool": [SMALL_PARTS, "--workers=2"], "job": [SMALL_PARTS, *portable]}
+    for name, flags in ways.items():
+        assert export(built, "megatron", tmp_path / name / "x", *flags)[0] == 0
+    alone, pool, job = (file_bytes(tmp_path / name) for name in ways)
+    assert alone == pool == job
+
+
+def test_the_validation_split(export, built, shards, settings_for, tmp_path):
+    pipeline.build(settings_for(validation_fraction=0.2))
+    assert export(tmp_path / "out", "mds", tmp_path / "x", "--split=validation")[0] == 0
+    assert read_mds(tmp_path / "x") == read_rows(tmp_path / "out", "validation")
+    status, error = export(built, "mds", tmp_path / "y", "--split=validation")
+    assert status == 1
+    assert "has no validation split" in error
+
+
+def write_bare(folder, rows):
+    uids = np.arange(len(rows))
+    table = pa.table({"uid": uids + 8, "batch_idx": uids // 2 + 4, "token_ids": rows})
+    folder.mkdir()
+    pq.write_table(table, folder / "train-1.parquet")
+    return folder
+
+
+@each_format
+def test_a_bare_folder_with_uneven_rows_and_large_ids(format, export, tmp_path):
+    rows = [list(range(70_000, 70_000 + length)) for length in (1, 255, 256, 65_535, 65_536)]
+    assert export(write_bare(tmp_path / "bare", rows), format, tmp_path / "x")[0] == 0
+    assert READERS[format](tmp_path / "x") == rows
+
+
+def test_an_id_is_never_wrapped(export, tmp_path):
+    status, error = export(write_bare(tmp_path / "bare", [[1], [2**31]]), "mds", tmp_path / "x")
+    assert status == 1
+    assert "2147483648, which does not fit in int32" in error
+
+
+@each_format
+def test_an_old_output_outlasts_a_refusal_and_a_failure(format, export, built, tmp_path):
+    output = tmp_path / "exports/x"
+    assert export(built, format, output, SMALL_PARTS)[0] == 0
+    (tmp_path / "exports/x").mkdir(exist_ok=True)
+    (tmp_path / "exports/x/shard.00099.mds").write_text("someone else's")
+    before = file_bytes(output.parent)
+    status, error = export(built, format, output)
+    assert status == 2
+    assert "add --overwrite" in error
+
+    damaged = shutil.copytree(built, tmp_path / "damaged")
+    chunk = max((damaged / "data").iterdir())
+    chunk.write_bytes(chunk.read_bytes()[:30] + bytes(20) + chunk.read_bytes()[50:])
+    status, error = export(damaged, format, output, SMALL_PARTS, "--overwrite")
+    assert status == 1
+    assert chunk.name in error
+    assert file_bytes(output.parent) == before
+    assert not leftovers(output.parent)
+
+    assert export(built, format, output, "--overwrite")[0] == 0
+    assert READERS[format](output) == read_rows(built)
+    ours = {"x/index.json", "x/shard.00000.mds"} if format == "mds" else {"x.bin", "x.idx"}
+    assert set(file_bytes(output.parent)) == ours | {"x/shard.00099.mds"}
+
+
+def test_the_files_of_another_program_are_not_deleted(export, built, tmp_path):
+    theirs = {"shards": [{"raw_data": {"basename": "shard.00001.mds"}}], "version": 2}
+    (tmp_path / "index.json").write_text(json.dumps(theirs))
+    (tmp_path / "shard.00001.mds").write_text("theirs")
+    assert export(built, "mds", tmp_path, "--overwrite")[0] == 0
+    assert (tmp_path / "shard.00001.mds").read_text() == "theirs"
+
+
+@each_format
+def test_any_step_may_run_twice_but_none_may_be_lost(format, built, tmp_path):
+    settings = ExportSettings(format=format, output=tmp_path / "x", part_size=0.008)
+    job = steps.prepare_export(str(built), settings, local=False, cores=1)
+    storage.write(f"{job.runs}/killed-run/0.bin", b"left behind")
+    with steps.begin_export(job):
+        parts = [part for n in [*range(job.parts), 0] for part in steps.stage_part(job, n)]
+        with pytest.raises(DataError, match="the runner delivered"):
+            steps.publish_parts(job, parts[2:])
+        job.target.publish(job.scratch, parts[:-1])
+        steps.publish_parts(job, reversed(parts))
+        steps.publish_parts(job, parts)
+    assert READERS[format](tmp_path / "x") == read_rows(built)
+    assert not leftovers(tmp_path)
+
+
+@each_format
+def test_an_output_in_a_bucket(format, export, built, s3):  # noqa: F811
+    folder = f"{s3}/export-{format}"
+    assert export(built, format, f"{folder}/x", "--part-size=0.02")[0] == 0
+    assert READERS[format](f"{folder}/x") == read_rows(built)
+    assert not any(".preshuffle" in name for name in storage.entries(folder))
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--output x", "--format is required"),
+        ("--format mds", "--output is required"),
+        ("--format megatron --output x/", "is a folder"),
+        ("--format mds --output x --runner=flink --flink_master=127.0.0.1:9", "on this machine"),
+    ],
+)
+def test_refusals(flags, reason, cli, built, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, _, error = cli("export", built, *flags.split())
+    assert status == 2
+    assert reason in error
+    assert not list(tmp_path.iterdir())
