@@ -10,7 +10,7 @@ from benchmarks import corpora
 from preshuffle import Dataset
 from preshuffle.loading.cursor import Cursor
 from preshuffle.loading.feed import Feed
-from preshuffle.loading.settings import BatchSettings, OrderSettings, RunSettings
+from preshuffle.loading.settings import BatchSettings, OrderSettings, RankSettings
 
 # Streaming is timed on the first batches only: all would take minutes.
 _STREAMED_BATCHES = 16
@@ -28,7 +28,7 @@ def _loader(path, shuffle_seed=None, **options):
     """Yields an epoch's inputs, made as `build_dataloader` makes them without workers."""
     dataset = Dataset(path)
     order = OrderSettings(global_batch_size=dataset.batch_size, shuffle_seed=shuffle_seed)
-    feed = Feed(dataset, order, BatchSettings(**options), RunSettings())
+    feed = Feed(dataset, order, BatchSettings(**options), RankSettings())
     cursor = Cursor(feed)
     for batch in cursor.follow(feed[step] for step in cursor):
         yield batch["input_ids"]

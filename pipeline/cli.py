@@ -12,7 +12,7 @@ from types import ModuleType
 import preshuffle
 from pipeline.flags import Parser, nearest
 from preshuffle.errors import PreshuffleError, UsageError, plain_errors
-from preshuffle.terminal import inert
+from preshuffle.messages import inert
 
 _COMMANDS = (
     "build",

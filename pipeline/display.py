@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+from preshuffle.messages import amount
 from preshuffle.running import progress
 from preshuffle.running.progress import Progress, Stage
-from preshuffle.terminal import amount
 
 _LABELS: dict[Stage, tuple[str, str]] = {
     "read": ("Reading", "B"),

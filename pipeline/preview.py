@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline.summary import counted, source_facts
+from pipeline.summary import source_facts
 from preshuffle.arrays import Tokens, column, gather, offsets
 from preshuffle.building.estimate import Forecast, Sample, forecast, take_sample
 from preshuffle.building.job import Job
 from preshuffle.building.launch import require_input, take_survey
 from preshuffle.building.settings import Settings
 from preshuffle.errors import DataError
+from preshuffle.messages import amount, counted
 from preshuffle.planning import packing
 from preshuffle.planning.schedule import MOST_EPOCHS, count_dropped
-from preshuffle.terminal import amount
 from preshuffle.tokenizing.encoder import load_encoder
 
 

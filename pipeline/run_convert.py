@@ -6,7 +6,6 @@ from typing import Any
 
 from pipeline.execute import execute, usable_cores
 from pipeline.runners import choose_runner
-from pipeline.summary import counted
 from pipeline.tallies import Facts, account_for
 from preshuffle import storage
 from preshuffle.building.launch import read_order
@@ -15,8 +14,8 @@ from preshuffle.formats.layout import SCRATCH_FOLDER
 from preshuffle.interop.convert.job import ConvertJob, launch_conversion, output_url
 from preshuffle.interop.convert.read import read_task
 from preshuffle.interop.convert.settings import ConvertSettings
+from preshuffle.messages import amount, counted
 from preshuffle.running.handover import claim, hidden_folder, take_tally
-from preshuffle.terminal import amount
 
 
 def run_convert(settings: ConvertSettings, beam_args: Sequence[str]) -> Facts | None:

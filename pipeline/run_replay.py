@@ -10,8 +10,7 @@ from pipeline.runners import choose_runner
 from preshuffle.building.rerun import lock_output
 from preshuffle.errors import plain_errors
 from preshuffle.formats.manifest import Manifest, read_manifest
-from preshuffle.interop.replay.job import Replay
-from preshuffle.interop.replay.launch import launch_replay
+from preshuffle.interop.replay.launch import Replay, launch_replay
 from preshuffle.interop.replay.settings import ReplaySettings
 from preshuffle.running import publish
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from pipeline.execute import execute, usable_cores
 from pipeline.runners import choose_runner
-from pipeline.summary import counted
 from pipeline.tallies import Facts, account_for
 from preshuffle import storage
 from preshuffle.building.launch import Order, read_order
@@ -15,9 +14,9 @@ from preshuffle.formats.megatron import megatron_dtype
 from preshuffle.interop.tokenize.job import PairJob, launch_pairs, output_prefix, vocabulary_folder
 from preshuffle.interop.tokenize.sequences import tokenize_sequences
 from preshuffle.interop.tokenize.settings import TokenizeSettings
+from preshuffle.messages import amount, counted
 from preshuffle.running import publish
 from preshuffle.running.handover import Tally, claim, hidden_folder, take_tally
-from preshuffle.terminal import amount
 
 
 def run_tokenize(settings: TokenizeSettings, beam_args: Sequence[str]) -> Facts | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from preshuffle.formats.manifest import Manifest
-from preshuffle.terminal import amount
+from preshuffle.messages import amount, counted
 
 _MOST_NAMES = 5
 _MOST_SOURCES = 25
@@ -59,10 +59,6 @@ def source_facts(sources: dict[str, tuple[float, float]]) -> list[tuple[str, str
         for name, (share, passes) in largest
     ]
     return [("" if rank else "sources", line) for rank, line in enumerate(lines) if len(lines) > 1]
-
-
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
 def _listed(counts: dict[str, int]) -> str:

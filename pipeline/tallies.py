@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from pipeline.summary import counted
 from preshuffle.building.launch import Order
+from preshuffle.messages import amount, counted
 from preshuffle.running.handover import Tally
-from preshuffle.terminal import amount
 
 Facts = list[tuple[str, str]]
 _MOST_NAMES = 5

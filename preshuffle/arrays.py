@@ -1,4 +1,4 @@
-"""The few array kernels that planning and assembly share."""
+"""The few operations on arrays and tables that all steps share."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -71,3 +71,22 @@ def from_lists(lists: pa.ChunkedArray) -> tuple[Tokens, Ints]:
     """Returns the tokens of a list column end to end, and the length of each list."""
     whole = lists.chunk(0) if lists.num_chunks == 1 else lists.combine_chunks()
     return whole.flatten().to_numpy(), whole.value_lengths().to_numpy().astype(np.int64)
+
+
+def to_bytes(table: pa.Table) -> memoryview:
+    # Sized first, because a growing buffer would copy the tokens several times.
+    counter = pa.MockOutputStream()
+    _write_stream(table, counter)
+    buffer = pa.allocate_buffer(counter.size())
+    _write_stream(table, pa.FixedSizeBufferWriter(buffer))
+    return memoryview(buffer).cast("B")
+
+
+def from_bytes(data: bytes | memoryview) -> pa.Table:
+    """Returns a table that shares `data`'s memory."""
+    return pa.ipc.open_stream(pa.py_buffer(data)).read_all()
+
+
+def _write_stream(table: pa.Table, sink: pa.NativeFile) -> None:
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)

@@ -9,7 +9,7 @@ from preshuffle.formats.layout import Split
 from preshuffle.loading.cursor import Cursor
 from preshuffle.loading.dataset import Dataset
 from preshuffle.loading.feed import Feed
-from preshuffle.loading.settings import BatchSettings, OrderSettings, RunSettings
+from preshuffle.loading.settings import BatchSettings, OrderSettings, RankSettings
 
 try:
     import torch
@@ -53,7 +53,7 @@ class Loader(torch.utils.data.DataLoader):  # type: ignore[misc]
     @property
     def epoch(self) -> int:
         """The epoch of the next batch, from 0."""
-        return self._cursor.step.epoch
+        return self._cursor.position.epoch
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the last batch handed over. It is the same on every rank."""
@@ -140,7 +140,7 @@ def build_dataloader(
         mask_id=mask_id,
         vocab_size=vocab_size,
     )
-    run = RunSettings(
+    run = RankSettings(
         rank=rank, world_size=world_size, num_workers=num_workers, read_ahead=read_ahead
     )
     return Loader(Feed(dataset, order, batch, run), num_workers=num_workers, **options)

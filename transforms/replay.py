@@ -5,8 +5,8 @@ from apache_beam.pvalue import PBegin, PCollection
 
 from preshuffle.building.arrange import BY_BLOCK
 from preshuffle.interop.replay import steps
-from preshuffle.interop.replay.finish import finish_replay
-from preshuffle.interop.replay.job import Replay
+from preshuffle.interop.replay.launch import Replay
+from preshuffle.interop.replay.steps import finish_replay
 from transforms.assemble import AssembleRows
 from transforms.exchange import Exchange
 from transforms.steps import RunStep, Summarize
@@ -14,7 +14,7 @@ from transforms.write import WriteChunks
 
 
 class ReplayCorpus(beam.PTransform):
-    """Writes the rows that the job's stretches describe, and emits the dataset's URL."""
+    """Writes the rows that the job's partitions describe, and emits the dataset's URL."""
 
     def __init__(self, job: Replay) -> None:
         super().__init__()
@@ -24,8 +24,8 @@ class ReplayCorpus(beam.PTransform):
         job = self._job
         scans = root | "Inputs" >> _Count(len(job.inputs)) | RunStep(job, steps.scan_input)
         plan = scans["results"] | Summarize(job, steps.plan_replay)
-        stretches = root | "Stretches" >> _Count(job.stream.stretches)
-        spans = (stretches | RunStep(job, steps.place_spans))["parcels"] | Exchange(job, BY_BLOCK)
+        partitions = root | "Partitions" >> _Count(job.stream.partitions)
+        spans = (partitions | RunStep(job, steps.place_spans))["parcels"] | Exchange(job, BY_BLOCK)
         parts = {"spans": spans, "plan": plan} | AssembleRows(job, steps.cut_in_place)
         chunks = {"parts": parts, "plan": plan} | WriteChunks(job)
         return chunks | Summarize(job, finish_replay, plan)

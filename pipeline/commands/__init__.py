@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from preshuffle.terminal import inert
+from preshuffle.messages import inert
 
 if TYPE_CHECKING:
     from pipeline.run_build import Outcome

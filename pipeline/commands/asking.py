@@ -5,7 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from pipeline import flags
-from preshuffle.terminal import inert
+from preshuffle.messages import inert
 
 if TYPE_CHECKING:
     from preshuffle.formats.manifest import Manifest

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from pipeline import flags
 from pipeline.commands import asking
-from preshuffle.terminal import inert
+from preshuffle.messages import inert
 
 
 def add_arguments(parser: flags.Parser) -> None:
@@ -19,11 +19,11 @@ def add_arguments(parser: flags.Parser) -> None:
 def run(parser: flags.Parser, arguments: Sequence[str]) -> None:
     asked = flags.parse(parser, arguments)
 
-    from pipeline.summary import counted
     from preshuffle import storage
     from preshuffle.formats.card import card_advice
     from preshuffle.formats.layout import DETOKENIZED_FOLDER
     from preshuffle.inspecting.detokenize import detokenize
+    from preshuffle.messages import counted
 
     root = storage.absolute(asked.dataset)
     manifest, written = detokenize(root, asked.workers)

@@ -29,7 +29,7 @@ def run(parser: flags.Parser, arguments: Sequence[str]) -> None:
 
     from pipeline.display import show_progress
     from pipeline.run_export import run_export
-    from preshuffle.formats.pair_names import strip_suffix
+    from preshuffle.formats.megatron import strip_suffix
     from preshuffle.storage import shown
 
     with show_progress():

@@ -36,9 +36,9 @@ def add_arguments(parser: flags.Parser) -> None:
 def run(parser: flags.Parser, arguments: Sequence[str]) -> None:
     asked = flags.parse(parser, arguments)
 
-    from pipeline.summary import counted
     from preshuffle.inspecting.find import find
     from preshuffle.inspecting.sweep import choose_workers
+    from preshuffle.messages import counted
 
     root, manifest = asking.open_dataset(asked.dataset)
     workers = choose_workers(manifest, asked.workers)

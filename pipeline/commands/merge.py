@@ -50,7 +50,7 @@ def run(parser: flags.Parser, arguments: Sequence[str]) -> None:
     flags.parse(parser, arguments)
     settings, _ = flags.parse_job(parser, MergeSettings, arguments)
 
-    from preshuffle.formats.pair_names import strip_suffix
+    from preshuffle.formats.megatron import strip_suffix
     from preshuffle.interop.merge import merge
     from preshuffle.storage import shown
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pipeline import flags
 from pipeline.commands import print_facts
 from preshuffle.building.settings import Settings
-from preshuffle.terminal import inert
+from preshuffle.messages import inert
 
 
 def add_arguments(parser: flags.Parser) -> None:

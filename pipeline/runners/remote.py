@@ -19,7 +19,7 @@ from pipeline.runners.failures import gist, job_error
 from pipeline.runners.wheel import write_wheel
 from preshuffle import storage
 from preshuffle.errors import DataError, PreshuffleError, UsageError
-from preshuffle.terminal import inert
+from preshuffle.messages import inert
 
 # Without a cache, which is Beam's default, each bundle fetches the plan and the census anew.
 _SIDE_INPUT_CACHE_MB = 512

@@ -18,6 +18,7 @@ from preshuffle.arrays import (
     offsets,
     run_starts,
     slices_by_weight,
+    to_bytes,
     with_columns,
 )
 from preshuffle.building import blocks
@@ -28,11 +29,9 @@ from preshuffle.errors import DataError
 from preshuffle.formats.encoder import RowGroup, encode_batch
 from preshuffle.formats.hashing import ChecksumWriter, add_hashes, rows_hash
 from preshuffle.formats.layout import Layout, Split, token_type
-from preshuffle.planning.parts import Parts, plan_parts
-from preshuffle.planning.plan import Plan
+from preshuffle.planning.plan import Parts, Plan, plan_parts
 from preshuffle.running import progress
 from preshuffle.running.exchange import Parcel, send
-from preshuffle.tables import to_bytes
 from preshuffle.tokenizing.decoder import load_decoder
 
 BY_PART = "part"

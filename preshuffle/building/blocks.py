@@ -7,10 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from preshuffle import storage
-from preshuffle.arrays import Tokens
+from preshuffle.arrays import Tokens, from_bytes, to_bytes
 from preshuffle.errors import DataError
 from preshuffle.formats.hashing import ChecksumWriter, checksum, file_checksum
-from preshuffle.tables import from_bytes, to_bytes
 
 # One row per record, in input order. A dropped record has a reason and no tokens.
 INDEX_SCHEMA = pa.schema(

@@ -8,7 +8,7 @@ import numpy as np
 from preshuffle import storage
 from preshuffle.building.settings import Settings
 from preshuffle.formats.layout import SCRATCH_FOLDER, token_type
-from preshuffle.formats.spec import TokenizerSpec
+from preshuffle.formats.manifest import TokenizerSpec
 from preshuffle.running.run import Run
 
 _MIB = 2**20

@@ -16,8 +16,7 @@ from preshuffle.building.settings import BLOCK_GROUPS, Settings
 from preshuffle.errors import UsageError
 from preshuffle.filtering.filters import check_fields, prepare_filters
 from preshuffle.formats.hashing import checksum
-from preshuffle.formats.manifest import Manifest
-from preshuffle.formats.spec import TokenizerSpec
+from preshuffle.formats.manifest import Manifest, TokenizerSpec
 from preshuffle.planning.mixing import check_names
 from preshuffle.reading.shards import Listing, Shard, find_shards
 from preshuffle.running import progress, publish

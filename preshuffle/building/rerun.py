@@ -11,8 +11,7 @@ from preshuffle.building.settings import DATA_GROUPS, Settings
 from preshuffle.errors import DataError, UsageError
 from preshuffle.formats.hashing import file_checksum
 from preshuffle.formats.layout import DETOKENIZED_FOLDER, OWN_PATH
-from preshuffle.formats.manifest import InputFile, Manifest
-from preshuffle.formats.spec import TokenizerSpec
+from preshuffle.formats.manifest import InputFile, Manifest, TokenizerSpec
 from preshuffle.reading.shards import Shard
 
 

@@ -9,8 +9,8 @@ from preshuffle import storage
 from preshuffle.building.estimate import forecast, take_sample
 from preshuffle.building.job import Job
 from preshuffle.errors import DataError
+from preshuffle.messages import amount
 from preshuffle.reading.shards import Shard
-from preshuffle.terminal import amount
 
 # No ordinary text gives more bytes of tokens than this for a stored byte.
 _MOST_TOKEN_BYTES_PER_BYTE = 50

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from preshuffle import storage
+from preshuffle.arrays import from_bytes
 from preshuffle.building.assemble import EncodedPart, Shape, parts_of
 from preshuffle.building.blocks import read_checked
 from preshuffle.building.job import DatasetRun
@@ -16,7 +17,6 @@ from preshuffle.formats.layout import Layout, Split
 from preshuffle.formats.manifest import OutputFile
 from preshuffle.running import progress
 from preshuffle.running.staging import stage, staged
-from preshuffle.tables import from_bytes
 
 
 class WrittenChunk(msgspec.Struct, frozen=True, kw_only=True):

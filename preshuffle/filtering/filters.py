@@ -12,7 +12,7 @@ from preshuffle.building.evaluation import read_evaluation
 from preshuffle.errors import DataError, UsageError
 from preshuffle.filtering import c4, gopher
 from preshuffle.filtering.conditions import Condition
-from preshuffle.filtering.functions import Source, UserFunction, find_function
+from preshuffle.filtering.functions import FunctionCode, UserFunction, find_function
 from preshuffle.filtering.overlap import Ngrams, Overlap
 from preshuffle.filtering.settings import FilterSettings
 from preshuffle.messages import printable, quoted
@@ -32,7 +32,7 @@ _PRESETS = {"gopher": gopher.judge, "c4": c4.judge}
 class Prepared(msgspec.Struct, frozen=True):
     """What the filters take from files."""
 
-    functions: list[Source] = []
+    functions: list[FunctionCode] = []
     ngrams: Ngrams | None = None
 
 

@@ -17,7 +17,7 @@ from preshuffle.errors import DataError, UsageError
 from preshuffle.messages import printable
 
 
-class Source(msgspec.Struct, frozen=True):
+class FunctionCode(msgspec.Struct, frozen=True):
     """A function's module as it was at launch. `local` if it is from the current folder."""
 
     target: str
@@ -25,7 +25,7 @@ class Source(msgspec.Struct, frozen=True):
     code: bytes
 
 
-def find_function(target: str) -> Source:
+def find_function(target: str) -> FunctionCode:
     """Finds module:name in the current folder, or else among the installed modules."""
     module = target.partition(":")[0]
     importlib.invalidate_caches()
@@ -41,15 +41,15 @@ def find_function(target: str) -> Source:
             "among the installed packages"
         )
     with open(spec.origin, "rb") as file:
-        source = Source(target, local, file.read())
+        source = FunctionCode(target, local, file.read())
     UserFunction(source)
     return source
 
 
 class UserFunction:
-    """The function of a `Source`, loaded in this process."""
+    """The function of a `FunctionCode`, loaded in this process."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: FunctionCode) -> None:
         self._target = source.target
         module_name, _, self.name = source.target.partition(":")
         try:

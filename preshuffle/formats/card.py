@@ -15,7 +15,7 @@ from preshuffle import storage
 from preshuffle.formats.hashing import checksum
 from preshuffle.formats.layout import DETOKENIZED_FOLDER, DOCUMENTS_FOLDER, FOLDERS
 from preshuffle.formats.manifest import Manifest
-from preshuffle.terminal import inert
+from preshuffle.messages import inert
 
 CARD = "README.md"
 _SEAL = "<!-- preshuffle rewrites this card until you edit it. {} -->\n"

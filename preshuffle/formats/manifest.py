@@ -1,15 +1,43 @@
 """manifest.json: what a dataset was made from, what it holds, and the accounts in between."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from preshuffle import storage
 from preshuffle.errors import DataError
 from preshuffle.formats.layout import MANIFEST, Layout, Split
-from preshuffle.formats.spec import TokenizerSpec
 
+EngineName = Literal["gigatoken", "tokie", "reference"]
+SENTENCEPIECE_FILE = "tokenizer.model"
 FORMAT_VERSION = 1
+
+
+class TokenizerSpec(msgspec.Struct, frozen=True):
+    """With its file, all that is needed to encode and decode a dataset's text."""
+
+    name: str
+    revision: str | None
+    """The commit, for a tokenizer from the Hub."""
+    file: str
+    """tokenizer.json, or tokenizer.model for a SentencePiece model."""
+    hash: str
+    """xxh3-128 of the file's bytes, in hex."""
+    engine: EngineName
+    highest_id: int
+    """Added tokens included."""
+    prefix: tuple[int, ...]
+    """The ids put before each document."""
+    suffix: tuple[int, ...]
+    """The ids put after each document."""
+    parse_special: bool
+    """Whether a special token spelled out in a document becomes that token."""
+    eos_id: int | None
+    """The tokenizer's own, like the three below, whatever `prefix` and `suffix` hold."""
+    bos_id: int | None
+    pad_id: int | None
+    mask_id: int | None
+    special_ids: tuple[int, ...]
 
 
 class InputFile(msgspec.Struct, frozen=True, kw_only=True):

@@ -22,7 +22,6 @@ from numpy.typing import DTypeLike, NDArray
 
 from preshuffle import storage
 from preshuffle.errors import DataError
-from preshuffle.formats.pair_names import with_suffix
 
 Impl = Literal["mmap", "lazy"]
 Integers = NDArray[np.integer[Any]]
@@ -35,7 +34,7 @@ _MMAP_HEADER = struct.Struct("<9sQBQQ")  # version, type, N, D + 1
 _LAZY_HEADER = struct.Struct("<8s6Q")  # version, type, item size, N, N, D + 1
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _CODES = {np.dtype(name): code for code, name in _TYPES.items()}
-_STEP = 1 << 20
+_SLICE_ITEMS = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,9 +96,11 @@ def megatron_dtype(highest_id: int) -> np.dtype[Any]:
     return np.dtype("<i4" if highest_id < 2**31 else "<i8")
 
 
-def steps(count: int) -> Iterator[slice]:
+def index_slices(count: int) -> Iterator[slice]:
     """Cuts an array of an index into slices that are small enough to copy."""
-    return (slice(start, min(start + _STEP, count)) for start in range(0, count, _STEP))
+    return (
+        slice(start, min(start + _SLICE_ITEMS, count)) for start in range(0, count, _SLICE_ITEMS)
+    )
 
 
 def read_index(prefix: str, bin_size: int | None = None, *, check: bool = True) -> Index:
@@ -142,7 +143,7 @@ def write_index(
     dtype = np.dtype(dtype)
     code, entries = _CODES[dtype], document_count + 1
     # Both layouts need the lengths twice.
-    with tempfile.SpooledTemporaryFile(4 * _STEP) as spool:
+    with tempfile.SpooledTemporaryFile(4 * _SLICE_ITEMS) as spool:
         _write_all(spool, map(_narrowed, lengths), "<i4", sequence_count)
         if impl == "mmap":
             file.write(_MMAP_HEADER.pack(_MMAP_MAGIC, 1, code, sequence_count, entries))
@@ -152,7 +153,9 @@ def write_index(
         else:
             counts = (sequence_count, sequence_count, entries)
             file.write(_LAZY_HEADER.pack(_LAZY_MAGIC, 1, code, dtype.itemsize, *counts))
-            numbers = (np.arange(step.start, step.stop) for step in steps(sequence_count + 1))
+            numbers = (
+                np.arange(some.start, some.stop) for some in index_slices(sequence_count + 1)
+            )
             _write_all(file, numbers, "<i8", sequence_count + 1)
             file.write(bytes(8))
             _write_all(file, (ends for _, ends in _with_ends(spool)), "<i8", sequence_count)
@@ -173,7 +176,7 @@ def _unpaired(url: str) -> DataError:
 
 
 def _load(url: str) -> bytes | mmap.mmap:
-    if not storage.is_local(url) or storage.size(url) < _STEP:
+    if not storage.is_local(url) or storage.size(url) < _SLICE_ITEMS:
         return storage.read(url)
     with storage.open_read(url) as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -243,12 +246,12 @@ def _arrays(data: bytes | mmap.mmap, start: int, layout: list[tuple[str, int]]) 
 
 def _check_sequences(index: Index, data: bytes | mmap.mmap) -> None:
     unit, total = index.dtype.itemsize if index.impl == "mmap" else 1, 0
-    for step in steps(index.sequence_count):
-        lengths = index.lengths[step].astype(np.int64)
+    for some in index_slices(index.sequence_count):
+        lengths = index.lengths[some].astype(np.int64)
         ends = total + np.cumsum(lengths)
-        wrong = (lengths < 0) | (index.stored_starts[step] != (ends - lengths) * unit)
+        wrong = (lengths < 0) | (index.stored_starts[some] != (ends - lengths) * unit)
         if wrong.any():
-            number = step.start + int(wrong.argmax())
+            number = some.start + int(wrong.argmax())
             raise _damaged(f"the offsets and lengths disagree at sequence {number:,}")
         total = int(ends[-1])
         _release(data)
@@ -261,10 +264,10 @@ def _check_documents(index: Index, data: bytes | mmap.mmap) -> None:
     if bounds[0] != 0 or bounds[-1] != index.sequence_count:
         covered = f"{int(bounds[0]):,} to {int(bounds[-1]):,}"
         raise _damaged(f"its documents cover sequences {covered} of {index.sequence_count:,}")
-    for step in steps(len(bounds) - 1):
-        wrong = bounds[1:][step] < bounds[:-1][step]
+    for some in index_slices(len(bounds) - 1):
+        wrong = bounds[1:][some] < bounds[:-1][some]
         if wrong.any():
-            raise _damaged(f"document {step.start + int(wrong.argmax()):,} ends before it starts")
+            raise _damaged(f"document {some.start + int(wrong.argmax()):,} ends before it starts")
         _release(data)
 
 
@@ -305,7 +308,7 @@ def _write_all(file: IO[bytes], pieces: Iterable[Integers], dtype: str, count: i
 
 def _replayed(spool: IO[bytes]) -> Iterator[Integers]:
     spool.seek(0)
-    while data := spool.read(4 * _STEP):
+    while data := spool.read(4 * _SLICE_ITEMS):
         yield np.frombuffer(data, "<i4")
 
 
@@ -316,3 +319,19 @@ def _with_ends(spool: IO[bytes]) -> Iterator[tuple[Integers, Integers]]:
         ends = total + np.cumsum(lengths, dtype=np.int64)
         yield lengths, ends
         total = int(ends[-1])
+
+
+def strip_suffix(path: str) -> str:
+    """Returns the prefix P of the pair that is named as P, P.bin or P.idx."""
+    name, mark, query = _split_query(path)
+    return (name[:-4] if name.endswith((".bin", ".idx")) else name) + mark + query
+
+
+def with_suffix(prefix: str, suffix: str) -> str:
+    """Returns the URL of one file of a pair. A web URL keeps its query."""
+    name, mark, query = _split_query(prefix)
+    return name + suffix + mark + query
+
+
+def _split_query(url: str) -> tuple[str, str, str]:
+    return url.partition("?") if storage.is_web(url) else (url, "", "")

@@ -12,7 +12,7 @@ from preshuffle.building.texts import TextPart, join_text_parts, write_text_part
 from preshuffle.formats.hashing import file_checksum
 from preshuffle.formats.layout import SCRATCH_FOLDER, Chunk
 from preshuffle.formats.manifest import Manifest, OutputFile, read_manifest
-from preshuffle.inspecting.sweep import Stretch, choose_workers, stretches, sweep
+from preshuffle.inspecting.sweep import BatchRange, batch_ranges, choose_workers, sweep
 from preshuffle.running import publish
 from preshuffle.tokenizing.decoder import dataset_decoder
 
@@ -40,7 +40,7 @@ def detokenize(root: str, workers: int | None = None) -> tuple[Manifest, int]:
 def _stage(root: str, manifest: Manifest, staging: str, workers: int) -> Iterator[OutputFile]:
     """Joins each chunk in this process, while the workers decode what comes next."""
     whole = _whole_files(root, manifest)
-    wanted = [s for s in stretches(root, manifest, workers) if s.chunk.text_path not in whole]
+    wanted = [s for s in batch_ranges(root, manifest, workers) if s.chunk.text_path not in whole]
     decoded = sweep(_decode, wanted, workers, staging)
     for chunk, parts in itertools.groupby(decoded, key=lambda each: each[0]):
         yield join_text_parts(staging, chunk, _removing(part for _, part in parts))
@@ -57,9 +57,9 @@ def _whole_files(root: str, manifest: Manifest) -> set[str]:
     return whole
 
 
-def _decode(stretch: Stretch, staging: str) -> tuple[Chunk, TextPart]:
-    url = storage.join(staging, f"{stretch.layout.split}-{stretch.batches.start}")
-    return stretch.chunk, write_text_part(url, stretch.decoder(), stretch.layout, stretch.read())
+def _decode(part: BatchRange, staging: str) -> tuple[Chunk, TextPart]:
+    url = storage.join(staging, f"{part.layout.split}-{part.batches.start}")
+    return part.chunk, write_text_part(url, part.decoder(), part.layout, part.read())
 
 
 def _removing(parts: Iterator[TextPart]) -> Iterator[TextPart]:

@@ -9,7 +9,7 @@ from preshuffle.arrays import Tokens
 from preshuffle.errors import UsageError
 from preshuffle.formats.layout import Split
 from preshuffle.formats.manifest import Manifest
-from preshuffle.inspecting.sweep import Stretch, stretches, sweep
+from preshuffle.inspecting.sweep import BatchRange, batch_ranges, sweep
 from preshuffle.inspecting.tables import Document, Provenance
 from preshuffle.tokenizing.decoder import Decoder, dataset_decoder
 
@@ -46,7 +46,7 @@ def find(
     forms = dict.fromkeys([phrase, dataset_decoder(root, manifest).as_stored(phrase)])
     pattern = re.compile("|".join(map(re.escape, forms)), re.IGNORECASE if ignore_case else 0)
     total = Findings()
-    for found in sweep(_search, stretches(root, manifest, workers), workers, pattern, limit):
+    for found in sweep(_search, batch_ranges(root, manifest, workers), workers, pattern, limit):
         total.matches += found.matches
         total.rows += found.rows
         total.hits += found.hits[: limit - len(total.hits)]
@@ -56,9 +56,9 @@ def find(
     return total
 
 
-def _search(stretch: Stretch, pattern: re.Pattern[str], limit: int) -> Findings:
-    layout, decoder, found = stretch.layout, stretch.decoder(), Findings()
-    for batch, rows in stretch.read():
+def _search(part: BatchRange, pattern: re.Pattern[str], limit: int) -> Findings:
+    layout, decoder, found = part.layout, part.decoder(), Findings()
+    for batch, rows in part.read():
         before = found.rows
         for rank, text in enumerate(decoder.decode_rows(rows)):
             if not (first := pattern.search(text)):

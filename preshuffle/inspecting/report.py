@@ -1,22 +1,123 @@
-"""Fills in the report's template, report.html."""
+"""Works out the numbers behind the report's charts, and fills in its template, report.html."""
 
 import importlib.resources
 import os
+from dataclasses import dataclass
 from typing import Any
 
 import jinja2
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from preshuffle import storage
+from preshuffle.arrays import Ints, column
 from preshuffle.errors import UsageError
 from preshuffle.formats import card
+from preshuffle.formats.layout import DOCUMENTS_FOLDER, SPANS_FOLDER
 from preshuffle.formats.manifest import Manifest
-from preshuffle.inspecting import figures
 from preshuffle.inspecting.show import show_rows
 from preshuffle.inspecting.tables import Provenance
-from preshuffle.terminal import amount, inert
+from preshuffle.messages import amount, inert
 
+# More colours than this cannot be told apart. The remaining sources share one.
+MOST_SOURCES = 9
+_MOST_STRETCHES = 40
+_LENGTH_BINS = 64
 # The template starts with this, which tells a report from a page of the user's own.
 _START = b'<!doctype html>\n<html lang="en" data-generator="preshuffle">'
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A bar of the funnel. `kind` is total, gain or loss; `start` is where the bar begins."""
+
+    label: str
+    kind: str
+    count: int
+    start: int
+
+
+@dataclass(frozen=True)
+class LengthBin:
+    """The kept documents of `shortest` to twice as many tokens, less one."""
+
+    shortest: int
+    documents: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Mix:
+    """A stretch of training: its tokens from each of the largest sources, then from all others."""
+
+    batches: range
+    tokens: list[int]
+
+
+def document_funnel(manifest: Manifest) -> list[Bar]:
+    counts = manifest.accounts.documents
+    changes = [("split off long ones", counts.split_off)]
+    changes += [(f"dropped as {why}", -count) for why, count in counts.dropped.items()]
+    changes += [("held out for validation", -counts.held_out)]
+    return _funnel("Records read", counts.records_read, changes, "Documents to train on")
+
+
+def token_funnel(manifest: Manifest) -> list[Bar]:
+    counts = manifest.accounts.tokens
+    changes = [("repeated", counts.repeated), ("shared by two rows", counts.overlap)]
+    changes += [("cut off", -counts.cut_off), ("left over", -counts.left_over)]
+    return _funnel("Tokens of kept documents", counts.tokens_in, changes, "Tokens written")
+
+
+def _funnel(first: str, level: int, changes: list[tuple[str, int]], last: str) -> list[Bar]:
+    bars = [Bar(first, "total", level, 0)]
+    for label, change in changes:
+        if change:
+            kind = "gain" if change > 0 else "loss"
+            bars.append(Bar(label, kind, abs(change), min(level, level + change)))
+            level += change
+    return [*bars, Bar(last, "total", level, 0)]
+
+
+def document_lengths(provenance: Provenance) -> list[LengthBin]:
+    documents, tokens = np.zeros((2, _LENGTH_BINS), np.int64)
+    for table in provenance.scan(DOCUMENTS_FOLDER, ["tokens", "dropped"]):
+        lengths = column(table.filter(pc.is_null(table["dropped"])), "tokens")
+        bins = np.frexp(lengths)[1] - 1
+        documents += np.bincount(bins, minlength=_LENGTH_BINS)
+        tokens += _sums(bins, lengths, _LENGTH_BINS)
+    used = np.flatnonzero(documents).tolist()
+    every = range(used[0], used[-1] + 1) if used else []
+    return [LengthBin(2**n, int(documents[n]), int(tokens[n])) for n in every]
+
+
+def largest_sources(manifest: Manifest) -> list[str]:
+    return sorted(manifest.sources, key=lambda name: -manifest.sources[name].written)[:MOST_SOURCES]
+
+
+def source_mix(provenance: Provenance, manifest: Manifest) -> list[Mix]:
+    """Holds a byte for each record, and one row group."""
+    if not provenance.exists:
+        return []
+    names, counts = largest_sources(manifest), manifest.accounts.documents
+    source_of = np.zeros(counts.records_read + counts.split_off, np.uint8)
+    for table in provenance.scan(DOCUMENTS_FOLDER, ["document", "source"]):
+        ranks = pc.index_in(table["source"], pa.array(names, pa.string())).fill_null(len(names))
+        source_of[column(table, "document")] = ranks.to_numpy()
+    batches = range(manifest.splits["train"].batches)
+    size, width = -(-len(batches) // _MOST_STRETCHES), len(names) + 1
+    stretches = [batches[first : first + size] for first in batches[::size]]
+    tokens = np.zeros(len(stretches) * width, np.int64)
+    for table in provenance.scan(SPANS_FOLDER, ["split", "batch_idx", "document", "length"]):
+        train = table.filter(pc.equal(table["split"], "train"))
+        cells = column(train, "batch_idx") // size * width + source_of[column(train, "document")]
+        tokens += _sums(cells, column(train, "length"), len(tokens))
+    return list(map(Mix, stretches, tokens.reshape(-1, width).tolist()))
+
+
+def _sums(bins: Ints, values: Ints, count: int) -> Ints:
+    return np.bincount(bins, values, count).astype(np.int64)
 
 
 def write_report(root: str, manifest: Manifest, url: str, samples: int) -> None:
@@ -34,11 +135,11 @@ def render_report(root: str, manifest: Manifest, samples: int) -> str:
         name=storage.shown(root).rstrip("/").rpartition("/")[2],
         manifest=manifest,
         train=train,
-        document_funnel=figures.document_funnel(manifest),
-        token_funnel=figures.token_funnel(manifest),
-        lengths=figures.document_lengths(provenance),
-        sources=figures.largest_sources(manifest),
-        mix=figures.source_mix(provenance, manifest),
+        document_funnel=document_funnel(manifest),
+        token_funnel=token_funnel(manifest),
+        lengths=document_lengths(provenance),
+        sources=largest_sources(manifest),
+        mix=source_mix(provenance, manifest),
         rows=show_rows(root, manifest, "train", uids),
         settings=list(card.settings(manifest)),
     )

@@ -11,18 +11,17 @@ import loky
 from preshuffle import Dataset, storage
 from preshuffle.arrays import Tokens
 from preshuffle.formats.layout import TOKENIZER_FOLDER, Chunk, Layout
-from preshuffle.formats.manifest import Manifest
-from preshuffle.formats.spec import TokenizerSpec
+from preshuffle.formats.manifest import Manifest, TokenizerSpec
 from preshuffle.running.pool import new_executor
 from preshuffle.tokenizing.decoder import Decoder, load_decoder
 
 T = TypeVar("T")
-_MOST_STRETCH_TOKENS = 2**24
+_MOST_RANGE_TOKENS = 2**24
 _TOKENS_WORTH_A_PROCESS = 2**23
 
 
 @dataclass(frozen=True)
-class Stretch:
+class BatchRange:
     """Consecutive batches of one chunk."""
 
     root: str
@@ -45,16 +44,16 @@ def choose_workers(manifest: Manifest, asked: int | None) -> int:
     return asked or min(int(loky.cpu_count()), worth_starting)
 
 
-def stretches(root: str, manifest: Manifest, workers: int) -> list[Stretch]:
-    """Cuts a dataset that has a tokenizer into stretches, a few at least for each worker."""
+def batch_ranges(root: str, manifest: Manifest, workers: int) -> list[BatchRange]:
+    """Cuts a dataset that has a tokenizer into ranges, a few at least for each worker."""
     assert manifest.tokenizer is not None
     found = []
     for summary in manifest.splits.values():
         layout = summary.layout
-        by_size = _MOST_STRETCH_TOKENS // (layout.batch_size * layout.row_length)
+        by_size = _MOST_RANGE_TOKENS // (layout.batch_size * layout.row_length)
         size = max(1, min(by_size, layout.batches // (4 * workers)))
         found += [
-            Stretch(root, manifest.tokenizer, layout, chunk, chunk.batches[first : first + size])
+            BatchRange(root, manifest.tokenizer, layout, chunk, chunk.batches[first : first + size])
             for chunk in layout.chunks()
             for first in range(0, len(chunk.batches), size)
         ]
@@ -62,7 +61,7 @@ def stretches(root: str, manifest: Manifest, workers: int) -> list[Stretch]:
 
 
 def sweep(
-    function: Callable[..., T], items: Sequence[Stretch], workers: int, *arguments: Any
+    function: Callable[..., T], items: Sequence[BatchRange], workers: int, *arguments: Any
 ) -> Iterator[T]:
     """Yields `function(item, *arguments)` in order, and runs only a little ahead of the caller."""
     if workers == 1:

@@ -10,8 +10,16 @@ import numpy as np
 
 from preshuffle import storage
 from preshuffle.errors import DataError, UsageError
-from preshuffle.formats.megatron import MAX_LENGTH, Impl, Integers, read_index, steps, write_index
-from preshuffle.formats.pair_names import strip_suffix, with_suffix
+from preshuffle.formats.megatron import (
+    MAX_LENGTH,
+    Impl,
+    Integers,
+    index_slices,
+    read_index,
+    strip_suffix,
+    with_suffix,
+    write_index,
+)
 
 _SUFFIXES = (".bin", ".idx")
 _BYTES_PER_READ = 16 << 20
@@ -19,7 +27,7 @@ _BYTES_PER_KERNEL_COPY = 256 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pair:
+class CheckedPair:
     """A pair that passed every check."""
 
     prefix: str
@@ -29,7 +37,7 @@ class Pair:
     tokens: int
 
 
-def merge(inputs: Sequence[str], output: str, impl: Impl, overwrite: bool) -> list[Pair]:
+def merge(inputs: Sequence[str], output: str, impl: Impl, overwrite: bool) -> list[CheckedPair]:
     """Joins the pairs that `inputs` name into the pair `output`, and returns them in order."""
     output = output_prefix(output, "--output-prefix", overwrite)
     # A shell's `parts/*` names each pair twice.
@@ -55,14 +63,14 @@ def output_prefix(output: str, flag: str, overwrite: bool) -> str:
     return prefix
 
 
-def check_pair(prefix: str) -> Pair:
+def check_pair(prefix: str) -> CheckedPair:
     index = read_index(prefix)
     if index.lengths.itemsize > 4 and (longest := int(index.lengths.max(initial=0))) > MAX_LENGTH:
         raise DataError(
             f"{storage.shown(prefix)} has a sequence of {longest:,} tokens, and a merged .idx "
             f"holds at most {MAX_LENGTH:,} in one; split that document"
         )
-    return Pair(
+    return CheckedPair(
         prefix=prefix,
         dtype=index.dtype,
         sequences=index.sequence_count,
@@ -71,7 +79,7 @@ def check_pair(prefix: str) -> Pair:
     )
 
 
-def concatenate(pairs: Sequence[Pair], output: str, impl: Impl = "mmap") -> None:
+def concatenate(pairs: Sequence[CheckedPair], output: str, impl: Impl = "mmap") -> None:
     """Writes one or more pairs as one. An .idx is never seen beside a .bin that is not its own."""
     first = pairs[0]
     for pair in pairs:
@@ -140,15 +148,15 @@ def _real(prefix: str) -> str:
     return os.path.realpath(url) if storage.is_local(url) else url
 
 
-def _lengths(pairs: Sequence[Pair]) -> Iterator[Integers]:
+def _lengths(pairs: Sequence[CheckedPair]) -> Iterator[Integers]:
     for pair in pairs:
         lengths = read_index(pair.prefix, check=False).lengths
         if len(lengths) != pair.sequences:
             raise _changed(pair)
-        yield from (lengths[step] for step in steps(pair.sequences))
+        yield from (lengths[some] for some in index_slices(pair.sequences))
 
 
-def _documents(pairs: Sequence[Pair]) -> Iterator[Integers]:
+def _documents(pairs: Sequence[CheckedPair]) -> Iterator[Integers]:
     """Yields the joined document index: [0, 2, 3] and [0, 1] give [0, 2, 3, 4]."""
     yield np.zeros(1, np.int64)
     before = 0
@@ -156,12 +164,12 @@ def _documents(pairs: Sequence[Pair]) -> Iterator[Integers]:
         index = read_index(pair.prefix, check=False)
         if index.document_count != pair.documents:
             raise _changed(pair)
-        for step in steps(pair.documents):
-            yield index.documents_of(slice(step.start + 1, step.stop + 1)) + before
+        for some in index_slices(pair.documents):
+            yield index.documents_of(slice(some.start + 1, some.stop + 1)) + before
         before += pair.sequences
 
 
-def _append(pair: Pair, target: IO[bytes], local_target: bool) -> None:
+def _append(pair: CheckedPair, target: IO[bytes], local_target: bool) -> None:
     url, copied = with_suffix(pair.prefix, ".bin"), 0
     with storage.open_read(url) as source:
         if local_target and storage.is_local(url):
@@ -186,5 +194,5 @@ def _copy_in_kernel(source: int, target: int) -> int:
     return copied
 
 
-def _changed(pair: Pair) -> DataError:
+def _changed(pair: CheckedPair) -> DataError:
     return DataError(f"{storage.shown(pair.prefix)} changed while it was read; run again")

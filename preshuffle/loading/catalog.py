@@ -17,13 +17,13 @@ from preshuffle.errors import DataError
 from preshuffle.formats.layout import FOLDERS, MANIFEST, SCRATCH_FOLDER, Split
 from preshuffle.formats.manifest import Manifest
 from preshuffle.loading.chunks import NUMBERS, OpenChunk
-from preshuffle.loading.fetching import Fetcher, File
+from preshuffle.loading.fetching import ChunkFile, Fetcher
 
 _FOOTERS_AT_ONCE = 16
 
 
 class ListedChunk(msgspec.Struct, frozen=True):
-    file: File
+    file: ChunkFile
     places: range
     footer_checksum: str | None = None
 
@@ -54,7 +54,7 @@ def from_manifest(url: str, split: Split, manifest: Manifest) -> Catalog:
         if (listed := files.get(chunk.path)) is None:
             place = storage.shown(storage.join(url, MANIFEST))
             raise DataError(f"{place} is damaged: it does not list {chunk.path}; copy it again")
-        file = File(storage.join(url, chunk.path), listed.size, listed.checksum)
+        file = ChunkFile(storage.join(url, chunk.path), listed.size, listed.checksum)
         chunks.append(ListedChunk(file, chunk.uids, listed.footer_checksum))
     return Catalog(chunks, layout.batch_size)
 
@@ -62,7 +62,7 @@ def from_manifest(url: str, split: Split, manifest: Manifest) -> Catalog:
 def from_bare_folder(url: str, split: Split, fetcher: Fetcher) -> Catalog:
     """Reads each chunk's footer and first uid. The batch size is that of the first batch."""
 
-    def find_uids(file: File) -> ListedChunk:
+    def find_uids(file: ChunkFile) -> ListedChunk:
         chunk = OpenChunk(fetcher, file, None)
         first = chunk.read(chunk.group_of(0), ["uid"])["uid"][0].as_py() if chunk.rows else 0
         return ListedChunk(file, range(first, first + chunk.rows))
@@ -84,7 +84,7 @@ def from_bare_folder(url: str, split: Split, fetcher: Fetcher) -> Catalog:
     return Catalog(chunks, batch_size, shift)
 
 
-def _list_files(url: str, split: Split, fetcher: Fetcher) -> list[File]:
+def _list_files(url: str, split: Split, fetcher: Fetcher) -> list[ChunkFile]:
     entries = fetcher.attempt(url, lambda: storage.entries(url))
     scratch = storage.join(url, SCRATCH_FOLDER)
     if any(name.startswith(f"{SCRATCH_FOLDER}/") for name in entries) or (
@@ -97,7 +97,7 @@ def _list_files(url: str, split: Split, fetcher: Fetcher) -> list[File]:
     for folder in (f"{FOLDERS[split]}/", ""):
         pattern = re.compile(rf"{folder}{split}-[^/]*\.parquet")
         if names := list(filter(pattern.fullmatch, entries)):
-            return [File(storage.join(url, name), *entries[name]) for name in names]
+            return [ChunkFile(storage.join(url, name), *entries[name]) for name in names]
     if storage.is_web(url):
         lacks = f"has no {MANIFEST}, and a web server cannot be listed; check the URL"
     else:

@@ -15,9 +15,9 @@ from preshuffle.errors import DataError
 from preshuffle.formats import decoder
 from preshuffle.formats.encoder import MAGIC, ROW_GROUP_CHECKSUMS
 from preshuffle.formats.layout import token_type
-from preshuffle.loading.fetching import Fetcher, File
+from preshuffle.loading.fetching import ChunkFile, Fetcher
 from preshuffle.loading.rows import Rows
-from preshuffle.storage.reader import Reader
+from preshuffle.storage.store import Reader
 
 NUMBERS, TOKENS = ("uid", "batch_idx"), "token_ids"
 _COLUMNS = (*NUMBERS, TOKENS)
@@ -27,7 +27,7 @@ _TAIL_SIZE = 8
 class OpenChunk:
     """A chunk whose footer has been read. `starts` has each row group's first row, then the end."""
 
-    def __init__(self, fetcher: Fetcher, file: File, footer_checksum: str | None) -> None:
+    def __init__(self, fetcher: Fetcher, file: ChunkFile, footer_checksum: str | None) -> None:
         self._fetcher, self._file = fetcher, file
         self.name = storage.shown(file.url)
         tail = fetcher.read(file, max(0, file.size - _TAIL_SIZE), file.size)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from preshuffle.errors import UsageError
-from preshuffle.loading.feed import Feed, Step
+from preshuffle.loading.feed import Feed, Position
 
 T = TypeVar("T")
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -29,15 +29,15 @@ class Cursor:
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self.step = Step(0, 0)
+        self.position = Position(0, 0)
         self._loop = 0
 
     def __len__(self) -> int:
         return len(self._feed.step_rows(0))
 
-    def __iter__(self) -> Iterator[Step]:
-        epoch = self.step.epoch
-        return (Step(epoch, row) for row in self._feed.step_rows(self.step.row))
+    def __iter__(self) -> Iterator[Position]:
+        epoch = self.position.epoch
+        return (Position(epoch, row) for row in self._feed.step_rows(self.position.row))
 
     def follow(self, batches: Iterable[T]) -> Iterator[T]:
         """Yields `batches`, which are those of this cursor's steps, and moves past each."""
@@ -49,7 +49,7 @@ class Cursor:
         while loop == self._loop:
             if (batch := next(batches, None)) is None:
                 return
-            self._move(self.step.epoch, self.step.row + self._feed.order.global_batch_size)
+            self._move(self.position.epoch, self.position.row + self._feed.order.global_batch_size)
             yield batch
         raise UsageError(
             "the loader was iterated anew or given a state during this loop; "
@@ -63,11 +63,11 @@ class Cursor:
         else:
             identity = f"{dataset.num_rows} rows from batch {dataset.first_batch}"
         if order.shuffle_seed is None:
-            state = _State(self.step.epoch, self.step.row, identity, None, None)
+            state = _State(self.position.epoch, self.position.row, identity, None, None)
         else:
             identity += f" in batches of {dataset.batch_size}"
             shuffle = int(order.shuffle_seed), int(order.shuffle_window)
-            state = _State(self.step.epoch, self.step.row, identity, *shuffle)
+            state = _State(self.position.epoch, self.position.row, identity, *shuffle)
         return msgspec.structs.asdict(state)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -93,4 +93,6 @@ class Cursor:
         self._move(state.epoch, state.row)
 
     def _move(self, epoch: int, row: int) -> None:
-        self.step = Step(epoch, int(row)) if self._feed.step_rows(row) else Step(epoch + 1, 0)
+        self.position = (
+            Position(epoch, int(row)) if self._feed.step_rows(row) else Position(epoch + 1, 0)
+        )

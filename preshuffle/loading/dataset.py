@@ -1,5 +1,6 @@
 """`preshuffle.Dataset`: any batch or row of a dataset, by its number."""
 
+import operator
 import os
 from collections.abc import Iterator
 
@@ -12,10 +13,10 @@ from preshuffle.formats.layout import SPLITS, Split
 from preshuffle.formats.manifest import Manifest, find_manifest
 from preshuffle.loading import catalog
 from preshuffle.loading.cache import Cache
-from preshuffle.loading.checks import at_least, index_in
 from preshuffle.loading.fetching import Fetcher
 from preshuffle.loading.reader import RowReader
 from preshuffle.loading.rows import Rows
+from preshuffle.loading.settings import at_least
 
 CACHE_LIMIT, RETRIES, TIMEOUT = 10 * 10**9, 2, 120.0
 
@@ -126,3 +127,11 @@ class Dataset:
     def _batch(self, i: int) -> Rows:
         held = range(self.first_batch, self.first_batch + self.num_batches)
         return self._reader.batch(index_in(held, i, "batch", self._reader.name))
+
+
+def index_in(held: range, number: int, what: str, place: str) -> int:
+    number = operator.index(number)
+    if number not in held:
+        remedy = f"choose one from {held[0]:,} to {held[-1]:,}" if held else "it is empty"
+        raise IndexError(f"{place} has no {what} {number:,}; {remedy}")
+    return number

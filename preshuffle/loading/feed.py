@@ -5,15 +5,15 @@ import numpy as np
 
 from preshuffle.arrays import Ints, offsets
 from preshuffle.errors import UsageError
-from preshuffle.loading.ahead import ReadAhead
+from preshuffle.formats.order import permute, salt
 from preshuffle.loading.collating import Batch, Collator
 from preshuffle.loading.dataset import Dataset
-from preshuffle.loading.order import reshuffled, share
+from preshuffle.loading.reader import ReadAhead
 from preshuffle.loading.rows import Rows
-from preshuffle.loading.settings import BatchSettings, OrderSettings, RunSettings
+from preshuffle.loading.settings import BatchSettings, OrderSettings, RankSettings
 
 
-class Step(msgspec.Struct, frozen=True):
+class Position(msgspec.Struct, frozen=True):
     """The global batch that begins after `row` rows of the epoch, counted over all ranks."""
 
     epoch: int
@@ -21,10 +21,10 @@ class Step(msgspec.Struct, frozen=True):
 
 
 class Feed:
-    """Maps a Step to a Batch. It has no position, so any worker can make any step."""
+    """Maps a Position to a Batch. It has no position, so any worker can make any step."""
 
     def __init__(
-        self, dataset: Dataset, order: OrderSettings, batch: BatchSettings, run: RunSettings
+        self, dataset: Dataset, order: OrderSettings, batch: BatchSettings, run: RankSettings
     ) -> None:
         size = order.global_batch_size
         if size % run.world_size:
@@ -45,13 +45,13 @@ class Feed:
         size = self.order.global_batch_size
         return range(start, self.dataset.num_rows - (size - 1) * self.order.drop_last, size)
 
-    def __getitem__(self, step: Step) -> Batch:
+    def __getitem__(self, step: Position) -> Batch:
         run, size = self._run, self.dataset.batch_size
         places, own = self._places(step)
         # Workers take the steps in turn.
         stride = max(1, run.num_workers)
         coming = self.step_rows(step.row)[stride::stride][: run.read_ahead]
-        later = [np.unique(self._places(Step(step.epoch, row))[0] // size) for row in coming]
+        later = [np.unique(self._places(Position(step.epoch, row))[0] // size) for row in coming]
         numbers, which = np.unique(places // size, return_inverse=True)
         stored = self._ahead.read(numbers.tolist(), (n for each in later for n in each.tolist()))
         longest = self._row_length or _longest(stored, which, places % size)
@@ -62,7 +62,7 @@ class Feed:
         rows = _pick(stored, which[own], places[own] % size)
         return self._collator.collate(rows, places[own], longest, step.epoch)
 
-    def _places(self, step: Step) -> tuple[Ints, slice]:
+    def _places(self, step: Position) -> tuple[Ints, slice]:
         """Returns the places of the rows to read, and which of those are this rank's.
 
         Other ranks' rows matter only if they may be the longest of the global batch.
@@ -87,3 +87,32 @@ def _pick(stored: list[Rows], which: Ints, within: Ints) -> Rows:
     """Returns row `within[i]` of `stored[which[i]]` for each i, copying no other rows."""
     grouped = Rows.join([stored[n].take(within[which == n]) for n in np.unique(which).tolist()])
     return grouped.take(np.argsort(np.argsort(which, kind="stable")))
+
+
+def reshuffled(turns: Ints, rows: int, batch_size: int, window: int, seed: int, epoch: int) -> Ints:
+    """Returns which of `rows` stored rows comes at each of `turns`.
+
+    A row cannot be read without its stored batch. So the batches are shuffled, and then the rows
+    within each `window` of them: with batches in the order 5, 2, 7, 0 and a window of 2, the rows
+    of 5 and 2 come first, mixed, then those of 7 and 0. A short last batch stays last.
+    """
+    whole = rows // batch_size
+    moving = turns < whole * batch_size
+    size = window * batch_size
+    windows, slots = np.divmod(turns[moving], size)
+    for number in np.unique(windows).tolist():
+        inside = windows == number
+        count = min(size, whole * batch_size - number * size)
+        slots[inside] = permute(slots[inside], count, int(salt("window", seed, number)), epoch)
+    batches, within = np.divmod(windows * size + slots, batch_size)
+    result = turns.copy()
+    result[moving] = (
+        permute(batches, whole, int(salt("batches", seed)), epoch) * batch_size + within
+    )
+    return result
+
+
+def share(count: int, rank: int, world_size: int) -> slice:
+    """Returns a rank's part of `count` rows: 5 rows over 3 ranks are 0:2, 2:4 and 4:5."""
+    each, spare = divmod(count, world_size)
+    return slice(rank * each + min(rank, spare), (rank + 1) * each + min(rank + 1, spare))

@@ -27,7 +27,7 @@ _REMEDIES: dict[int | None, str] = {
 _WORTH_RETRYING = (errno.EIO, errno.ESTALE, errno.EBADMSG, errno.ETIMEDOUT)
 
 
-class File(msgspec.Struct, frozen=True):
+class ChunkFile(msgspec.Struct, frozen=True):
     """`version` is a text that changes with the file's content."""
 
     url: str
@@ -40,7 +40,7 @@ class Fetcher(msgspec.Struct, frozen=True, kw_only=True):
     retries: int
     timeout: float
 
-    def read(self, file: File, start: int, stop: int, expected: str | None = None) -> bytes:
+    def read(self, file: ChunkFile, start: int, stop: int, expected: str | None = None) -> bytes:
         """Returns a range of the file, which must have the checksum `expected` if one is given."""
 
         def checked() -> bytes:

@@ -1,9 +1,10 @@
-"""Reads any run of rows, and remembers the last few footers and row groups."""
+"""Reads any run of rows. Remembers the last few footers and row groups, and reads ahead."""
 
 import bisect
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ V = TypeVar("V")
 
 # A parsed footer of 1,000 batches takes a few MB.
 _FOOTERS_KEPT, _GROUPS_KEPT = 32, 2
+_THREADS = 4
 
 
 class _Recent(Generic[K, V]):
@@ -40,13 +42,13 @@ class _Recent(Generic[K, V]):
         if self._process != os.getpid():  # A fork may have copied a lock that was held.
             self._reset()
         with self._lock:
-            lock, made = self._slots[key] = self._slots.pop(key, (threading.Lock(), []))
+            lock, slot = self._slots[key] = self._slots.pop(key, (threading.Lock(), []))
             if len(self._slots) > self._size:
                 del self._slots[next(iter(self._slots))]
         with lock:
-            if not made:
-                made.append(make())
-            return made[0]
+            if not slot:
+                slot.append(make())
+            return slot[0]
 
 
 class RowReader:
@@ -106,3 +108,33 @@ class RowReader:
                     "must hold consecutive uids, in order, in whole batches of one size"
                 )
         return rows
+
+
+class ReadAhead:
+    """Holds only the batches last asked for. A copy in another process starts empty."""
+
+    def __init__(self, reader: RowReader) -> None:
+        self._reader = reader
+        self._reset()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReadAhead, (self._reader,)
+
+    def _reset(self) -> None:
+        self._threads = ThreadPoolExecutor(_THREADS, "preshuffle-read")
+        self._held: dict[int, Future[Rows]] = {}
+        self._process = os.getpid()
+
+    def read(self, now: Sequence[int], later: Iterable[int]) -> list[Rows]:
+        """Returns the batches `now`. An error in one of `later` is raised when its turn comes."""
+        if self._process != os.getpid():  # Threads do not survive a fork.
+            self._reset()
+        before, self._held = self._held, {}
+        for number in dict.fromkeys([*now, *later]):
+            future = before.pop(number, None)
+            if future is None or (number in now and future.done() and future.exception()):
+                future = self._threads.submit(self._reader.batch, number)
+            self._held[number] = future
+        for unwanted in before.values():
+            unwanted.cancel()
+        return [self._held[number].result() for number in now]

@@ -3,7 +3,13 @@
 import msgspec
 
 from preshuffle.errors import UsageError
-from preshuffle.loading.checks import at_least
+
+
+def at_least(least: int, **options: int | None) -> None:
+    """Raises a UsageError unless each option is None or an integer from `least` up."""
+    for name, value in options.items():
+        if value is not None and not (hasattr(value, "__index__") and value >= least):
+            raise UsageError(f"{name} is {value!r}; give an integer of at least {least}")
 
 
 class OrderSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,7 +47,7 @@ class BatchSettings(msgspec.Struct, frozen=True, kw_only=True):
             raise UsageError(f"mlm_probability is {self.mlm_probability!r}; give one from 0 to 1")
 
 
-class RunSettings(msgspec.Struct, frozen=True, kw_only=True):
+class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Who reads. None of this changes a global batch."""
 
     rank: int = 0

@@ -71,8 +71,8 @@ def make_schedule(
     rings = mixing.merge_rings(each.training for each in found)
     held_out = sum(each.held_out_documents for each in found)
     if not rings:
-        fates = sum((each.dropped for each in found), Counter({"held out": held_out}))
-        listed = ", ".join(f"{count:,} {fate}" for fate, count in sorted(fates.items()))
+        counts = sum((each.dropped for each in found), Counter({"held out": held_out}))
+        listed = ", ".join(f"{count:,} {reason}" for reason, count in sorted(counts.items()))
         raise DataError(f"every document was dropped ({listed}); check the input and the filters")
     quotas = mixing.set_quotas(rings, settings)
     streams = _epochs(rings, quotas, settings)

@@ -52,9 +52,9 @@ def keyed_copies(
     """
     most_passes = max(1, *(-(-schedule.quotas[n] // r.size) for n, r in schedule.rings.items()))
     step = np.uint64((2**64 - 1) // (schedule.records * most_passes))
-    for lot in slices_by_weight(passes, _ROWS_AT_ONCE):
-        rows, numbers = expand(passes[lot])
-        copies = documents[lot].take(rows)
+    for some in slices_by_weight(passes, _ROWS_AT_ONCE):
+        rows, numbers = expand(passes[some])
+        copies = documents[some].take(rows)
         copies = with_columns(copies, copy=column(copies, "copy") + (numbers << _PASS_SHIFT))
         if settings.shuffles_documents:
             keys = document_keys(stream.seed, stream.epoch, *(column(copies, n) for n in _IDENTITY))

@@ -11,16 +11,16 @@ from collections.abc import Iterator
 from typing import Literal
 
 from preshuffle.messages import error_at, quoted, too_long
-from preshuffle.reading.lines import line_runs
 from preshuffle.reading.records import (
     PIECE_SIZE,
     BadRecord,
     Collector,
-    Job,
     Piece,
+    ReadRequest,
     bad_bytes,
     no_field,
 )
+from preshuffle.reading.streams import line_runs
 
 _INVALID_BYTE = re.compile("[\udc80-\udcff]")
 _EXCEL_HINT = re.compile(r"sep=.\s*")
@@ -29,14 +29,14 @@ _QUOTING = "mend the quoting, or set --csv-quotes false if quotes are ordinary t
 Row = tuple[int, list[str]]
 
 
-def pieces(steps: Iterator[bytes], job: Job, *, usual: str) -> Iterator[Piece]:
+def pieces(steps: Iterator[bytes], request: ReadRequest, *, usual: str) -> Iterator[Piece]:
     """Reads a table whose cells are divided by `usual`, unless its header shows otherwise."""
-    rows = _rows(steps, job, usual)
+    rows = _rows(steps, request, usual)
     line, cells = next(rows, (0, []))
     if not cells:
         return
-    header = _header(cells, job)
-    _check_header(line, header, job)
+    header = _header(cells, request)
+    _check_header(line, header, request)
     if len(cells) > 1:
         # Files joined by `cat` repeat the header.
         names = _names(cells)
@@ -50,47 +50,49 @@ def pieces(steps: Iterator[bytes], job: Job, *, usual: str) -> Iterator[Piece]:
                 break
         if not batch:
             return
-        yield Piece(size, job, functools.partial(_parse, header, batch))
+        yield Piece(size, request, functools.partial(_parse, header, batch))
 
 
 def _names(cells: list[str]) -> list[str]:
     return [cell.strip(" \t\xa0\ufeff") for cell in cells]
 
 
-def _header(cells: list[str], job: Job) -> list[str]:
+def _header(cells: list[str], request: ReadRequest) -> list[str]:
     """Returns the columns' names. TEXT stands for a wanted "text" that no column has exactly."""
     names = _names(cells)
-    missing = {path.lower(): path for path in job.read.text_field + job.fields if path not in names}
+    missing = {
+        path.lower(): path for path in request.read.text_field + request.fields if path not in names
+    }
     return [missing.get(name.lower(), name) for name in names]
 
 
-def _check_header(line: int, header: list[str], job: Job) -> None:
+def _check_header(line: int, header: list[str], request: ReadRequest) -> None:
     if any(map(_INVALID_BYTE.search, header)):
-        raise error_at(job.name, line, f"not valid {job.read.encoding}; set --encoding")
-    for path in job.read.text_field:
+        raise error_at(request.name, line, f"not valid {request.read.encoding}; set --encoding")
+    for path in request.read.text_field:
         if path not in header:
             remedy = "set --text-field, and see that the header is the first row"
             if any("\0" in name for name in header):
                 remedy = "set --encoding if this is UTF-16"
-            raise error_at(job.name, line, f"{no_field(path, header)}; {remedy}")
+            raise error_at(request.name, line, f"{no_field(path, header)}; {remedy}")
         if header.count(path) > 1:
-            raise error_at(job.name, line, f"two columns are named {quoted(path)}; rename one")
+            raise error_at(request.name, line, f"two columns are named {quoted(path)}; rename one")
 
 
-def _rows(steps: Iterator[bytes], job: Job, usual: str) -> Iterator[Row]:
+def _rows(steps: Iterator[bytes], request: ReadRequest, usual: str) -> Iterator[Row]:
     """Yields the rows that are not blank lines, each with the line where it begins."""
-    limit = job.read.max_record_size
+    limit = request.read.max_record_size
     # The csv module has one limit for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), limit))
     start, size = 1, 0
 
     def read_lines() -> Iterator[str]:
         nonlocal size
-        for _, run in line_runs(steps, job):
+        for _, run in line_runs(steps, request):
             for data in run.splitlines(keepends=True):
                 size += len(data)
                 if size > limit + 1:
-                    raise too_long(job.name, start, limit, "close its quote, or ")
+                    raise too_long(request.name, start, limit, "close its quote, or ")
                 yield data.decode("utf-8", "surrogateescape")
 
     lines = read_lines()
@@ -101,8 +103,8 @@ def _rows(steps: Iterator[bytes], job: Job, usual: str) -> Iterator[Row]:
     else:
         return
     first = start
-    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if job.read.csv_quotes else csv.QUOTE_NONE
-    delimiter = _delimiter(header, job, usual)
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if request.read.csv_quotes else csv.QUOTE_NONE
+    delimiter = _delimiter(header, request, usual)
     # A space after each of the header's delimiters shows that spaces there are only layout.
     spaced = 0 < header.count(delimiter) == header.count(delimiter + " ")
     reader = csv.reader(
@@ -119,14 +121,14 @@ def _rows(steps: Iterator[bytes], job: Job, usual: str) -> Iterator[Row]:
             start, size = first + reader.line_num, 0
     except csv.Error as error:
         # Even when bad records are skipped: a stray quote may have swallowed any number of rows.
-        raise error_at(job.name, start, f"invalid quoting ({error}); {_QUOTING}") from None
+        raise error_at(request.name, start, f"invalid quoting ({error}); {_QUOTING}") from None
 
 
-def _delimiter(header: str, job: Job, usual: str) -> str:
+def _delimiter(header: str, request: ReadRequest, usual: str) -> str:
     """Returns the delimiter under which the header has the text column."""
     for delimiter in (usual, ",", ";", "\t", "|"):
         cells = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
-        if job.read.text_field[0] in _header(cells, job):
+        if request.read.text_field[0] in _header(cells, request):
             return delimiter
     return usual
 
@@ -137,7 +139,7 @@ def _parse(header: list[str], rows: list[Row], collector: Collector) -> None:
         if width > 1 and len(cells) == 1 and cells[0].isspace():
             continue
         if any(not cell.isascii() and _INVALID_BYTE.search(cell) for cell in cells):
-            collector.reject(line, bad_bytes(collector.job.read))
+            collector.reject(line, bad_bytes(collector.request.read))
         elif len(cells) != width:
             problem = f"{len(cells)} cells where the header has {width}"
             remedy = "quote cells that hold a delimiter or line break, or set --on-bad-record skip"

@@ -8,8 +8,8 @@ import numpy as np
 
 from preshuffle.messages import error_at, too_long
 from preshuffle.reading import jsonl
-from preshuffle.reading.lines import count_newlines
-from preshuffle.reading.records import PIECE_SIZE, Job, Piece
+from preshuffle.reading.records import PIECE_SIZE, Piece, ReadRequest
+from preshuffle.reading.streams import count_newlines
 
 _MARKS = np.zeros(256, bool)
 _MARKS[list(b'"[]{},')] = True
@@ -17,18 +17,18 @@ _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 
 
-def pieces(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
+def pieces(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Piece]:
     head = [b""]
     size = 0
     while not head[-1].strip() and size < PIECE_SIZE and (data := next(steps, None)) is not None:
         head.append(data)
         size += len(data)
     read = _array_pieces if head[-1].lstrip().startswith(b"[") else jsonl.pieces
-    return read(itertools.chain(head, steps), job)
+    return read(itertools.chain(head, steps), request)
 
 
-def _array_pieces(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
-    elements = _elements(steps, job)
+def _array_pieces(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Piece]:
+    elements = _elements(steps, request)
     while True:
         batch, size = [], 0
         for line, data in elements:
@@ -38,13 +38,13 @@ def _array_pieces(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
                 break
         if not batch:
             return
-        yield Piece(size, job, functools.partial(jsonl.parse_records, batch, in_array=True))
+        yield Piece(size, request, functools.partial(jsonl.parse_records, batch, in_array=True))
 
 
-def _elements(steps: Iterator[bytes], job: Job) -> Iterator[tuple[int, bytes]]:
+def _elements(steps: Iterator[bytes], request: ReadRequest) -> Iterator[tuple[int, bytes]]:
     """Yields each element, unparsed, with the line where it begins. Arrays may follow arrays."""
     scanner = _Scanner()
-    limit = job.read.max_record_size
+    limit = request.read.max_record_size
     held, line, inside = bytearray(), 1, False
 
     def first_line() -> int:
@@ -57,9 +57,9 @@ def _elements(steps: Iterator[bytes], job: Job) -> Iterator[tuple[int, bytes]]:
             element, mark, start = bytes(held.strip()), data[end : end + 1], end + 1
             if mark not in (b",]" if inside else b"[") or (element and not inside):
                 problem = f"invalid JSON (stray text or {mark.decode()}); mend the array"
-                raise error_at(job.name, first_line(), problem)
+                raise error_at(request.name, first_line(), problem)
             if len(held) > limit:
-                raise too_long(job.name, first_line(), limit)
+                raise too_long(request.name, first_line(), limit)
             if element:
                 yield first_line(), element
             line += count_newlines(held)
@@ -67,12 +67,12 @@ def _elements(steps: Iterator[bytes], job: Job) -> Iterator[tuple[int, bytes]]:
             inside = mark != b"]"
         held += data[start:]
         if len(held) > limit:
-            raise too_long(job.name, first_line(), limit)
+            raise too_long(request.name, first_line(), limit)
     if inside:
         problem = "the JSON array is truncated, or a quote or bracket is unclosed; mend the file"
-        raise error_at(job.name, first_line(), problem)
+        raise error_at(request.name, first_line(), problem)
     if held.strip():
-        raise error_at(job.name, first_line(), "invalid JSON (text after the array); remove it")
+        raise error_at(request.name, first_line(), "invalid JSON (text after the array); remove it")
 
 
 class _Scanner:

@@ -10,16 +10,16 @@ from typing import Any, TypedDict
 import msgspec
 
 from preshuffle.messages import error_at, quoted
-from preshuffle.reading.lines import line_runs
 from preshuffle.reading.records import (
     SKIP_REMEDY,
     BadRecord,
     Collector,
-    Job,
     Piece,
+    ReadRequest,
     bad_bytes,
     top_keys,
 )
+from preshuffle.reading.streams import line_runs
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -32,15 +32,15 @@ class BadSyntax(BadRecord):
     """The record is not JSON."""
 
 
-def pieces(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
-    for first, run in line_runs(steps, job):
-        yield Piece(len(run), job, functools.partial(_parse_lines, first, run))
+def pieces(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Piece]:
+    for first, run in line_runs(steps, request):
+        yield Piece(len(run), request, functools.partial(_parse_lines, first, run))
 
 
 def _parse_lines(first: int, run: bytes, collector: Collector) -> None:
     # Decoding line by line is as fast as msgspec's decode_lines, which would accept two records
     # on a line or one spread over several, and so lose count of the lines.
-    texts = _only_texts(io.BytesIO(run), collector.job)
+    texts = _only_texts(io.BytesIO(run), collector.request)
     if texts is None:
         parse_records(enumerate(io.BytesIO(run), first), collector)
     elif all(texts):
@@ -51,11 +51,11 @@ def _parse_lines(first: int, run: bytes, collector: Collector) -> None:
             collector.add_text(line, text)
 
 
-def _only_texts(lines: Iterable[bytes], job: Job) -> list[Any] | None:
+def _only_texts(lines: Iterable[bytes], request: ReadRequest) -> list[Any] | None:
     """The fast path: each line's text or null, if that is all that is wanted and each has one."""
-    if len(job.read.text_field) > 1 or job.fields or job.whole_records:
+    if len(request.read.text_field) > 1 or request.fields or request.whole_records:
         return None
-    decode = _text_decoder(job.read.text_field[0])
+    decode = _text_decoder(request.read.text_field[0])
     try:
         return [decode(data).text for data in lines] if decode else None
     except _REFUSALS:
@@ -66,9 +66,9 @@ def parse_records(
     records: Iterable[tuple[int, bytes]], collector: Collector, *, in_array: bool = False
 ) -> None:
     """Parses (line, JSON) pairs, each by the fastest means that can read it."""
-    job = collector.job
-    paths = job.read.text_field
-    decode = _record_decoder(None if job.whole_records else paths + job.fields)
+    request = collector.request
+    paths = request.read.text_field
+    decode = _record_decoder(None if request.whole_records else paths + request.fields)
     for line, data in records:
         try:
             collector.add(line, decode(data))
@@ -80,7 +80,7 @@ def parse_records(
         except BadRecord as bad:
             if in_array and isinstance(bad, BadSyntax):
                 # A stray quote or bracket may have swallowed any number of records.
-                raise error_at(job.name, line, f"{bad.args[0]}; mend the array") from None
+                raise error_at(request.name, line, f"{bad.args[0]}; mend the array") from None
             collector.reject(line, bad)
 
 
@@ -111,7 +111,7 @@ def _parse_carefully(line: int, data: bytes, collector: Collector) -> None:
     try:
         source = data.decode("utf-8-sig")  # Files joined by `cat` keep their byte order marks.
     except UnicodeError:
-        raise bad_bytes(collector.job.read) from None
+        raise bad_bytes(collector.request.read) from None
     if not source.strip():
         return
     mended = 0

@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 from preshuffle import storage
 from preshuffle.messages import error_at
-from preshuffle.reading import names
 
 _GLOB = re.compile(r"[*?\[]")
 
 
-class File(NamedTuple):
+class FoundFile(NamedTuple):
     """A file that was found."""
 
     url: str
@@ -26,18 +25,18 @@ class File(NamedTuple):
     fault: str = ""  # Why it cannot be read, which matters only if it is data.
 
 
-def list_files(given: str, exclude: tuple[str, ...]) -> list[File]:
+def list_files(given: str, exclude: tuple[str, ...]) -> list[FoundFile]:
     """Returns the files at or under `given`, but no hidden ones and none under `exclude`."""
     folders = [storage.absolute(url) for url in exclude]
     if storage.is_local(given):
         real = tuple(os.path.realpath(url) + "/" for url in folders if storage.is_local(url))
         return list(_local(storage.absolute(given), real))
-    files = _web(given) if names.is_web(given) else _store(given.rstrip("/"))
+    files = _web(given) if storage.is_web(given) else _store(given.rstrip("/"))
     prefixes = tuple(url + "/" for url in folders)
     return [file for file in files if not file.url.startswith(prefixes)]
 
 
-def _local(path: str, exclude: tuple[str, ...]) -> Iterator[File]:
+def _local(path: str, exclude: tuple[str, ...]) -> Iterator[FoundFile]:
     named = os.path.lexists(path)
     seen: set[str] = set()
     for match in [path] if named else _local_glob(path):
@@ -57,7 +56,7 @@ def _local_glob(pattern: str) -> list[str]:
     return sorted(os.path.join(root, match) for match in matches)
 
 
-def _walk(folder: str, real: str, exclude: tuple[str, ...], seen: set[str]) -> Iterator[File]:
+def _walk(folder: str, real: str, exclude: tuple[str, ...], seen: set[str]) -> Iterator[FoundFile]:
     if real in seen or (real + "/").startswith(exclude):
         return
     seen.add(real)
@@ -73,20 +72,22 @@ def _walk(folder: str, real: str, exclude: tuple[str, ...], seen: set[str]) -> I
             yield _local_file(entry.path, target, named=False)
 
 
-def _local_file(path: str, real: str, named: bool) -> File:
+def _local_file(path: str, real: str, named: bool) -> FoundFile:
     try:
         status = os.stat(path)
     except OSError as error:
-        return File(path, real, 0, "", named, f"cannot be read ({error.strerror}); mend the link")
+        return FoundFile(
+            path, real, 0, "", named, f"cannot be read ({error.strerror}); mend the link"
+        )
     fault = "" if stat.S_ISREG(status.st_mode) else "not a regular file; save its content in one"
-    return File(path, real, status.st_size, str(status.st_mtime_ns), named, fault)
+    return FoundFile(path, real, status.st_size, str(status.st_mtime_ns), named, fault)
 
 
-def _remote_file(url: str, entry: storage.Entry, named: bool) -> File:
-    return File(url, url, entry.size, entry.version, named)
+def _remote_file(url: str, entry: storage.Entry, named: bool) -> FoundFile:
+    return FoundFile(url, url, entry.size, entry.version, named)
 
 
-def _web(url: str) -> Iterator[File]:
+def _web(url: str) -> Iterator[FoundFile]:
     plain = storage.shown(url)
     if plain.endswith("/") or "*" in plain:
         raise error_at(
@@ -100,7 +101,7 @@ def _web(url: str) -> Iterator[File]:
     yield _remote_file(url, entry, named=True)
 
 
-def _store(url: str) -> list[File]:
+def _store(url: str) -> list[FoundFile]:
     try:
         with contextlib.suppress(FileNotFoundError):
             return [_remote_file(url, storage.stat(url), named=True)]
@@ -119,7 +120,7 @@ def _split_glob(url: str) -> tuple[str, str]:
     return url, ""
 
 
-def _store_folder(folder: str, pattern: str) -> Iterator[File]:
+def _store_folder(folder: str, pattern: str) -> Iterator[FoundFile]:
     from fsspec.utils import glob_translate
 
     matches = re.compile(glob_translate(pattern or "*")).match

@@ -42,16 +42,7 @@ _COMPANION = re.compile(
 
 
 def base_name(url: str) -> str:
-    return without_query(url).rpartition("/")[2]
-
-
-def is_web(url: str) -> bool:
-    return storage.is_web(url)
-
-
-def without_query(url: str) -> str:
-    """A signed URL's query and a password are secrets, and no part of the file's name."""
-    return storage.shown(url)
+    return storage.shown(url).rpartition("/")[2]
 
 
 def compression(url: str) -> str | None:
@@ -71,7 +62,7 @@ def input_format(url: str, read: ReadSettings) -> str:
     found = known_format(url, read)
     if found is None:
         raise DataError(
-            f"{printable(without_query(url))}: the extension names no format that can be read; "
+            f"{printable(storage.shown(url))}: the extension names no format that can be read; "
             "set --input-format to jsonl, json, parquet, csv, tsv or text"
         )
     return found

@@ -10,11 +10,10 @@ import xxhash
 from preshuffle import storage
 from preshuffle.arrays import Ints, Tokens, slices_by_weight
 from preshuffle.errors import DataError
-from preshuffle.formats.megatron import Index, read_index, steps
-from preshuffle.formats.pair_names import strip_suffix, with_suffix
+from preshuffle.formats.megatron import Index, index_slices, read_index, strip_suffix, with_suffix
 from preshuffle.messages import error_at, too_long
 from preshuffle.reading import names
-from preshuffle.reading.listing import File, list_files
+from preshuffle.reading.listing import FoundFile, list_files
 from preshuffle.reading.settings import ReadSettings
 
 _PIECE_TOKENS = 2**18
@@ -35,14 +34,14 @@ def partner(url: str) -> str:
     return with_suffix(strip_suffix(url), ".idx" if holds_tokens(url) else ".bin")
 
 
-def list_with_partners(given: str, exclude: tuple[str, ...], read: ReadSettings) -> list[File]:
+def list_with_partners(given: str, exclude: tuple[str, ...], read: ReadSettings) -> list[FoundFile]:
     """Lists an input. Either file of a pair stands for both, and so does their prefix."""
     index = with_suffix(given, ".idx")
     may_be_prefix = names.known_format(given, read) is None and not is_pair_file(given, read)
     try:
         files = list_files(given, exclude)
     except DataError:
-        if not (may_be_prefix and names.is_web(given) and storage.exists(index)):
+        if not (may_be_prefix and storage.is_web(given) and storage.exists(index)):
             raise
         files = []
     if not files and may_be_prefix and storage.exists(index):
@@ -61,7 +60,9 @@ def list_with_partners(given: str, exclude: tuple[str, ...], read: ReadSettings)
     return files
 
 
-def take_pairs(files: list[File], read: ReadSettings) -> tuple[list[File], list[File]]:
+def take_pairs(
+    files: list[FoundFile], read: ReadSettings
+) -> tuple[list[FoundFile], list[FoundFile]]:
     """Returns the files of whole pairs, and the others.
 
     A .bin's version includes that of its .idx, which decides its documents too.
@@ -114,7 +115,7 @@ class PairReader:
 
     def _pieces(self, file: IO[bytes], index: Index) -> Iterator[TokenPiece]:
         width = index.dtype.itemsize
-        for step in steps(index.document_count):
+        for step in index_slices(index.document_count):
             lengths = _document_lengths(index, step)
             if (long := lengths * width > self._longest).any():
                 line = step.start + int(long.argmax()) + 1

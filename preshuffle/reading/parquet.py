@@ -14,12 +14,12 @@ from preshuffle.reading.records import (
     SKIP_REMEDY,
     BadRecord,
     Collector,
-    Job,
     Piece,
+    ReadRequest,
     no_field,
     top_keys,
 )
-from preshuffle.reading.streams import Stored
+from preshuffle.reading.streams import StoredBytes
 
 # The checksum needs one pass over the file and decoding another; up to this size they share it.
 _IN_MEMORY = 32 << 20
@@ -27,7 +27,9 @@ _MOST_ROWS = 256
 _MOST_INFLATED = 256 << 20
 
 
-def pieces(file: IO[bytes], size: int, stored: Stored, job: Job) -> Iterator[Piece]:
+def pieces(
+    file: IO[bytes], size: int, stored: StoredBytes, request: ReadRequest
+) -> Iterator[Piece]:
     if size <= _IN_MEMORY:
         file = io.BytesIO(b"".join(stored.read(file)))
         if not stored.count:
@@ -37,11 +39,11 @@ def pieces(file: IO[bytes], size: int, stored: Stored, job: Job) -> Iterator[Pie
             file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
         first = 1
-        for batches in _runs(table, job):
+        for batches in _runs(table, request):
             rows = pa.Table.from_batches(batches)
             if size > _IN_MEMORY:
                 stored.count = size * (first - 1 + rows.num_rows) // table.metadata.num_rows
-            yield Piece(rows.nbytes, job, functools.partial(_parse, first, rows))
+            yield Piece(rows.nbytes, request, functools.partial(_parse, first, rows))
             first += rows.num_rows
         if first - 1 != table.metadata.num_rows:
             raise pa.ArrowInvalid(f"{first - 1:,} of its {table.metadata.num_rows:,} rows found")
@@ -52,7 +54,7 @@ def pieces(file: IO[bytes], size: int, stored: Stored, job: Job) -> Iterator[Pie
             raise
         cause = " ".join(str(error).split())[:120]
         problem = f"the Parquet data is truncated or corrupt ({cause}); fetch the file again"
-        raise error_at(job.name, None, problem) from None
+        raise error_at(request.name, None, problem) from None
     if size > _IN_MEMORY:
         file.seek(0)
         stored.count = 0
@@ -60,14 +62,14 @@ def pieces(file: IO[bytes], size: int, stored: Stored, job: Job) -> Iterator[Pie
             pass
 
 
-def _runs(table: Any, job: Job) -> Iterator[list[Any]]:
+def _runs(table: Any, request: ReadRequest) -> Iterator[list[Any]]:
     """Yields the record batches of one piece after another."""
     names = table.schema_arrow.names
-    for path in job.read.text_field:
+    for path in request.read.text_field:
         if table.metadata.num_rows and not set(top_keys([path])).intersection(names):
-            raise error_at(job.name, None, f"{no_field(path, names)}; set --text-field")
-    wanted = top_keys(job.read.text_field + job.fields)
-    columns = None if job.whole_records else [name for name in names if name in wanted]
+            raise error_at(request.name, None, f"{no_field(path, names)}; set --text-field")
+    wanted = top_keys(request.read.text_field + request.fields)
+    columns = None if request.whole_records else [name for name in names if name in wanted]
     held, size = [], 0
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
@@ -96,12 +98,12 @@ def _rows_at_once(group: Any) -> int:
 
 
 def _parse(first: int, rows: Any, collector: Collector) -> None:
-    job = collector.job
-    limit = job.read.max_record_size
+    request = collector.request
+    limit = request.read.max_record_size
     if rows.nbytes > limit:
         for index in range(rows.num_rows):
             if rows.slice(index, 1).nbytes > limit:
-                raise too_long(job.name, first + index, limit, unit="row")
+                raise too_long(request.name, first + index, limit, unit="row")
     try:
         records = _to_python(rows)
     except BadRecord:

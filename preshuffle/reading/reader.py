@@ -7,13 +7,13 @@ from typing import IO
 from preshuffle import storage
 from preshuffle.messages import error_at
 from preshuffle.reading import delimited, json_array, jsonl, names, streams, text
-from preshuffle.reading.records import Job, Piece
+from preshuffle.reading.records import Piece, ReadRequest
 from preshuffle.reading.settings import ReadSettings
 from preshuffle.reading.shards import Shard
 
 __all__ = ["Piece", "ShardReader"]
 
-_STREAMED: dict[str, Callable[[Iterator[bytes], Job], Iterator[Piece]]] = {
+_STREAMED: dict[str, Callable[[Iterator[bytes], ReadRequest], Iterator[Piece]]] = {
     "jsonl": jsonl.pieces,
     "json": json_array.pieces,
     "csv": functools.partial(delimited.pieces, usual=","),
@@ -38,8 +38,8 @@ class ShardReader:
         whole_records: bool = False,
     ) -> None:
         self._shard = shard
-        self._job = Job(shard.name, read, tuple(fields), whole_records)
-        self._stored = streams.Stored()
+        self._request = ReadRequest(shard.name, read, tuple(fields), whole_records)
+        self._stored = streams.StoredBytes()
 
     @property
     def bytes_read(self) -> int:
@@ -53,7 +53,7 @@ class ShardReader:
 
     def __iter__(self) -> Iterator[Piece]:
         shard = self._shard
-        self._stored = streams.Stored()
+        self._stored = streams.StoredBytes()
         try:
             with storage.open_read(shard.url) as file:
                 yield from self._pieces(file)
@@ -73,12 +73,14 @@ class ShardReader:
             )
 
     def _pieces(self, file: IO[bytes]) -> Iterator[Piece]:
-        url, job = self._shard.url, self._job
-        kind = names.input_format(url, job.read)
+        url, request = self._shard.url, self._request
+        kind = names.input_format(url, request.read)
         if kind == "parquet":
             # Arrow is slow to load, and only this format needs it.
             from preshuffle.reading import parquet
 
-            return parquet.pieces(file, self._shard.size, self._stored, job)
-        content = streams.decompress(self._stored.read(file), job.name, names.compression(url))
-        return _STREAMED[kind](streams.as_utf8(content, job.name, job.read.encoding), job)
+            return parquet.pieces(file, self._shard.size, self._stored, request)
+        content = streams.decompress(self._stored.read(file), request.name, names.compression(url))
+        return _STREAMED[kind](
+            streams.as_utf8(content, request.name, request.read.encoding), request
+        )

@@ -41,7 +41,7 @@ class Records(msgspec.Struct):
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class ReadRequest:
     """What is wanted of one shard, and its name for messages."""
 
     name: str
@@ -55,17 +55,17 @@ class Piece:
     """Whole records, `size` bytes of them, that can be parsed at any time or never."""
 
     size: int
-    _job: Job
+    _request: ReadRequest
     _fill: Callable[["Collector"], None]
 
     def parse(self) -> Records:
-        collector = Collector(self._job)
+        collector = Collector(self._request)
         try:
             self._fill(collector)
             return collector.finish()
         except MemoryError:
             problem = f"{self.size:,} bytes of records do not fit in memory; make them smaller"
-            raise error_at(self._job.name, None, problem) from None
+            raise error_at(self._request.name, None, problem) from None
 
 
 class BadRecord(Exception):
@@ -79,16 +79,17 @@ def bad_bytes(read: ReadSettings) -> BadRecord:
 class Collector:
     """Gathers the `Records` of one piece."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, request: ReadRequest) -> None:
+        self.request = request
         self.records = Records(
-            fields={path: [] for path in job.fields}, whole=[] if job.whole_records else None
+            fields={path: [] for path in request.fields},
+            whole=[] if request.whole_records else None,
         )
-        self._joiner = job.read.text_joiner.replace(r"\n", "\n").replace(r"\t", "\t")
+        self._joiner = request.read.text_joiner.replace(r"\n", "\n").replace(r"\t", "\t")
 
     def add(self, line: int, record: dict[str, Any]) -> str | None:
         """Takes a record with named fields and returns its text, or raises BadRecord."""
-        paths = self.job.read.text_field
+        paths = self.request.read.text_field
         if len(paths) == 1:
             text = self._text(record, paths[0])
         else:
@@ -104,7 +105,7 @@ class Collector:
             records.rejects.append(Reject(line, "null_text" if text is None else "empty_text"))
             return
         if record is None:
-            record = {self.job.read.text_field[0]: text}
+            record = {self.request.read.text_field[0]: text}
         records.texts.append(text)
         records.lines.append(line)
         for path, values in records.fields.items():
@@ -115,12 +116,12 @@ class Collector:
 
     def reject(self, line: int, bad: BadRecord, unit: str = "line") -> None:
         problem, remedy = bad.args
-        if self.job.read.on_bad_record == "stop":
-            raise error_at(self.job.name, line, f"{problem}; {remedy}", unit) from None
+        if self.request.read.on_bad_record == "stop":
+            raise error_at(self.request.name, line, f"{problem}; {remedy}", unit) from None
         self.records.rejects.append(Reject(line, "bad_record", problem))
 
     def finish(self) -> Records:
-        records, most = self.records, self.job.read.split_long_docs
+        records, most = self.records, self.request.read.split_long_docs
         if most is None or max(map(len, records.texts), default=0) <= most:
             return records
         cut = [(i, part) for i, text in enumerate(records.texts) for part in split(text, most)]
@@ -143,9 +144,9 @@ class Collector:
             return "\n\n".join(value)  # As the Pile's own reader does.
         if isinstance(value, bytes):
             try:
-                return value.decode(self.job.read.encoding)
+                return value.decode(self.request.read.encoding)
             except UnicodeError:
-                raise bad_bytes(self.job.read) from None
+                raise bad_bytes(self.request.read) from None
         if isinstance(value, dict):
             found = listed(f"{path}.{key}" for key in value)
             raise BadRecord(f"{quoted(path)} is an object (found {found})", "set --text-field")

@@ -15,7 +15,7 @@ from preshuffle.formats.layout import MANIFEST, OWN_PATH
 from preshuffle.formats.manifest import find_manifest
 from preshuffle.messages import error_at, listed, printable
 from preshuffle.reading import names, pairs
-from preshuffle.reading.listing import File
+from preshuffle.reading.listing import FoundFile
 from preshuffle.reading.settings import InputSettings, ReadSettings, parse_file_numbers
 
 _OF_A_DATASET = re.compile(rf"(.+)/(?:{'|'.join(OWN_PATH)})/[^/]+\.(?:parquet|json)")
@@ -49,7 +49,7 @@ def find_shards(
     if not settings.input:
         raise UsageError("no input; set --input to a file, folder, glob or URL")
     numbers = parse_file_numbers(settings.file_numbers) if settings.file_numbers else None
-    chosen: dict[str, tuple[File, str]] = {}
+    chosen: dict[str, tuple[FoundFile, str]] = {}
     others: set[str] = set()
     for given in settings.input:
         source, path = split_source(given)
@@ -61,7 +61,7 @@ def find_shards(
             first, first_source = chosen.setdefault(file.identity, (file, source))
             if first_source != source:
                 raise UsageError(
-                    f"{printable(names.without_query(file.url))} is in two sources, "
+                    f"{printable(storage.shown(file.url))} is in two sources, "
                     f"{listed([first_source, source])}; give it to one --input"
                 )
             if file.url < first.url:
@@ -93,19 +93,19 @@ def split_source(given: str) -> tuple[str, str]:
 
 def _list(
     path: str, numbers: list[int] | None, exclude: tuple[str, ...], read: ReadSettings
-) -> list[File]:
+) -> list[FoundFile]:
     paths = [path]
-    if numbers and names.is_web(path) and not names.known_format(path, ReadSettings()):
+    if numbers and storage.is_web(path) and not names.known_format(path, ReadSettings()):
         paths = [storage.join(path, f"{number:02d}.jsonl.zst") for number in numbers]
     try:
         files = [file for each in paths for file in pairs.list_with_partners(each, exclude, read)]
         return _without_datasets(path, files)
     except (OSError, ImportError, ValueError) as error:
         problem = f"cannot be listed ({error}); check --input"
-        raise error_at(names.without_query(path), None, problem) from error
+        raise error_at(storage.shown(path), None, problem) from error
 
 
-def _without_datasets(given: str, files: list[File]) -> list[File]:
+def _without_datasets(given: str, files: list[FoundFile]) -> list[FoundFile]:
     """Leaves out what builds wrote within the input, unless `given` points into that."""
     written: set[str] = set()
     for root in {match[1] for file in files if (match := _OF_A_DATASET.fullmatch(file.url))}:
@@ -121,7 +121,9 @@ def _own_folders(root: str) -> tuple[str, ...]:
     return tuple(storage.join(root, folder) for folder in OWN_PATH)
 
 
-def _sort_out(path: str, files: list[File], read: ReadSettings) -> tuple[list[File], list[str]]:
+def _sort_out(
+    path: str, files: list[FoundFile], read: ReadSettings
+) -> tuple[list[FoundFile], list[str]]:
     """Returns the files that are data, and the URLs of the rest."""
     data, others = pairs.take_pairs(files, read)
     rest = []
@@ -143,7 +145,7 @@ def _sort_out(path: str, files: list[File], read: ReadSettings) -> tuple[list[Fi
     return data, rest
 
 
-def _numbered(path: str, files: list[File], numbers: list[int]) -> list[File]:
+def _numbered(path: str, files: list[FoundFile], numbers: list[int]) -> list[FoundFile]:
     by_number = collections.defaultdict(list)
     for file in files:
         by_number[names.number(file.url)].append(file)
@@ -151,19 +153,19 @@ def _numbered(path: str, files: list[File], numbers: list[int]) -> list[File]:
         if number not in by_number:
             found = listed((names.base_name(file.url) for file in files), 4)
             problem = f"no shard numbered {number} (found {found}); check --file-numbers"
-            raise error_at(names.without_query(path), None, problem)
+            raise error_at(storage.shown(path), None, problem)
     return [file for number in numbers for file in by_number[number]]
 
 
 def _common_folder(urls: list[str]) -> str:
-    folder = names.without_query(urls[0]).rpartition("/")[0] + "/"
+    folder = storage.shown(urls[0]).rpartition("/")[0] + "/"
     while folder and not all(url.startswith(folder) for url in urls):
         folder = folder[: folder.rfind("/", 0, -1) + 1]
     return folder
 
 
 def _name(url: str, root: str) -> str:
-    return printable(names.without_query(url).removeprefix(root))
+    return printable(storage.shown(url).removeprefix(root))
 
 
 def _unique_names(urls: list[str], root: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""From a shard's stored bytes to its content, as UTF-8 in steps of bounded size."""
+"""From a shard's stored bytes to its content: UTF-8 in steps of bounded size, or whole lines."""
 
 import bz2
 import codecs
@@ -10,9 +10,11 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Protocol
 
+import numpy as np
 import xxhash
 
-from preshuffle.messages import error_at
+from preshuffle.messages import error_at, too_long
+from preshuffle.reading.records import PIECE_SIZE, ReadRequest
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -35,7 +37,7 @@ codecs.register_error(
 )
 
 
-class Stored:
+class StoredBytes:
     """Counts and hashes a file's bytes as they are read."""
 
     def __init__(self) -> None:
@@ -149,3 +151,45 @@ def _transcode(steps: Iterator[bytes], name: str, encoding: str) -> Iterator[byt
             yield text.encode("utf-8", "surrogatepass")
     except UnicodeError as error:
         raise error_at(name, None, f"not {encoding} ({error}); set --encoding") from None
+
+
+def count_newlines(data: bytes | bytearray) -> int:
+    if len(data) < 4096:
+        return data.count(b"\n")
+    # Several times faster than bytes.count, and this is most of a scan after decompression.
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))
+
+
+def line_runs(steps: Iterator[bytes], request: ReadRequest) -> Iterator[tuple[int, bytes]]:
+    """Yields (number of the first line, whole lines), and refuses a line over the size limit.
+
+    A run ends at the first newline after a fixed number of bytes, wherever the steps end.
+    """
+    limit = request.read.max_record_size
+    # With a target within the limit, only a run's last line can be too long.
+    target = min(PIECE_SIZE, limit)
+    held: list[bytes] = []
+    size = last_line = 0
+    first = 1
+
+    def refuse_over(length: int) -> None:
+        if length > limit:
+            raise too_long(request.name, first + sum(map(count_newlines, held)), limit)
+
+    for data in steps:
+        while (end := data.find(b"\n", max(target - size, 0))) >= 0:
+            held.append(data[:end])
+            start = data.rfind(b"\n", 0, end) + 1
+            refuse_over(end - start + (0 if start else last_line))
+            run = b"".join([*held, b"\n"])
+            held, size, last_line, data = [], 0, 0, data[end + 1 :]
+            yield first, run
+            first += count_newlines(run)
+        held.append(data)
+        size += len(data)
+        start = data.rfind(b"\n") + 1
+        last_line = len(data) - start + (0 if start else last_line)
+        refuse_over(last_line)
+    if size:
+        run, held = b"".join(held), []
+        yield first, run

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 
 from preshuffle.messages import too_long
-from preshuffle.reading.lines import count_newlines, line_runs
-from preshuffle.reading.records import Collector, Job, Piece, bad_bytes
+from preshuffle.reading.records import Collector, Piece, ReadRequest, bad_bytes
+from preshuffle.reading.streams import count_newlines, line_runs
 
 # White space within a line, in UTF-8: ASCII's, no-break, typographic and ideographic spaces,
 # and the byte order mark that `cat` leaves where two files meet.
@@ -14,15 +14,15 @@ _SPACE = rb"(?:[ \t\f\v]|\xc2\xa0|\xe2\x80[\x80-\x8a\xaf]|\xe3\x80\x80|\xef\xbb\
 _HINT = "set --doc-separator or --doc-boundary, or "
 
 
-def pieces(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
+def pieces(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Piece]:
     steps = _unix_newlines(steps)
-    if job.read.doc_boundary == "file":
-        yield from _whole_file(steps, job)
-    elif job.read.doc_boundary == "line":
-        for first, run in line_runs(steps, job):
-            yield Piece(len(run), job, functools.partial(_parse_lines, first, run))
+    if request.read.doc_boundary == "file":
+        yield from _whole_file(steps, request)
+    elif request.read.doc_boundary == "line":
+        for first, run in line_runs(steps, request):
+            yield Piece(len(run), request, functools.partial(_parse_lines, first, run))
     else:
-        yield from _separated(steps, job)
+        yield from _separated(steps, request)
 
 
 def _unix_newlines(steps: Iterator[bytes]) -> Iterator[bytes]:
@@ -33,13 +33,13 @@ def _unix_newlines(steps: Iterator[bytes]) -> Iterator[bytes]:
         yield rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in rest else rest
 
 
-def _whole_file(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
+def _whole_file(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Piece]:
     content = bytearray()
     for data in steps:
         content += data
-        if len(content) > job.read.max_record_size:
-            raise too_long(job.name, 1, job.read.max_record_size, _HINT)
-    yield Piece(len(content), job, functools.partial(_add, 1, content))
+        if len(content) > request.read.max_record_size:
+            raise too_long(request.name, 1, request.read.max_record_size, _HINT)
+    yield Piece(len(content), request, functools.partial(_add, 1, content))
 
 
 def _parse_lines(first: int, run: bytes, collector: Collector) -> None:
@@ -49,17 +49,19 @@ def _parse_lines(first: int, run: bytes, collector: Collector) -> None:
             _add(line, data, collector)
 
 
-def _separated(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
+def _separated(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Piece]:
     # Here every line is kept with the newline before it, which the search finds quickly.
-    word = re.escape((job.read.doc_separator or "").strip().encode("utf-8", "surrogateescape"))
+    word = re.escape((request.read.doc_separator or "").strip().encode("utf-8", "surrogateescape"))
     separator = re.compile(rb"\n" + _SPACE + word + _SPACE + rb"(?=\n|\Z)")
     up_to_last = re.compile(rb"(?s:.*)" + separator.pattern)
     held, first = bytearray(), 1
 
     def piece() -> Piece:
-        return Piece(len(held), job, functools.partial(_parse_separated, first, held, separator))
+        return Piece(
+            len(held), request, functools.partial(_parse_separated, first, held, separator)
+        )
 
-    for line, run in line_runs(steps, job):
+    for line, run in line_runs(steps, request):
         lines = b"\n" + run.removesuffix(b"\n")
         if match := up_to_last.match(lines):
             done, lines = lines[: match.end()], lines[match.end() :]
@@ -67,8 +69,8 @@ def _separated(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
             yield piece()
             held, first = bytearray(), line + count_newlines(done)
         held += lines
-        if len(held) - 1 > job.read.max_record_size:
-            raise too_long(job.name, first, job.read.max_record_size, _HINT)
+        if len(held) - 1 > request.read.max_record_size:
+            raise too_long(request.name, first, request.read.max_record_size, _HINT)
     if held:
         yield piece()
 
@@ -76,10 +78,10 @@ def _separated(steps: Iterator[bytes], job: Job) -> Iterator[Piece]:
 def _parse_separated(
     line: int, lines: bytearray, separator: re.Pattern[bytes], collector: Collector
 ) -> None:
-    job = collector.job
+    request = collector.request
     for document in separator.split(lines):
-        if len(document) - 1 > job.read.max_record_size:
-            raise too_long(job.name, line, job.read.max_record_size, _HINT)
+        if len(document) - 1 > request.read.max_record_size:
+            raise too_long(request.name, line, request.read.max_record_size, _HINT)
         count = document.count(b"\n")
         if count < len(document):
             _add(line, document[1:], collector)
@@ -90,6 +92,8 @@ def _add(line: int, data: bytes | bytearray, collector: Collector) -> None:
     try:
         text = data.decode()
     except UnicodeDecodeError as error:
-        collector.reject(line + data.count(b"\n", 0, error.start), bad_bytes(collector.job.read))
+        collector.reject(
+            line + data.count(b"\n", 0, error.start), bad_bytes(collector.request.read)
+        )
     else:
         collector.add_text(line, text)

@@ -18,10 +18,9 @@ import pyarrow as pa
 import xxhash
 
 from preshuffle import storage
-from preshuffle.arrays import Ints, run_starts
+from preshuffle.arrays import Ints, from_bytes, run_starts, to_bytes
 from preshuffle.building.blocks import damaged_scratch
 from preshuffle.running.run import Run
-from preshuffle.tables import from_bytes, to_bytes
 
 # Dataflow refuses a shuffled value of 80 MB, and Flink's record buffers prefer far less.
 LARGEST_PARCEL_BYTES = 8 * 2**20

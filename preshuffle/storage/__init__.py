@@ -4,16 +4,17 @@ A file written here appears whole or not at all. No name is ever taken for a glo
 an OSError whose file name may be shown.
 """
 
+import functools
 import os
 import tempfile
 import uuid
 from contextlib import AbstractContextManager
-from typing import IO, Any
+from typing import IO
 
 from preshuffle.errors import DataError, UsageError
-from preshuffle.storage.local import naming_errors
-from preshuffle.storage.schemes import store_for
-from preshuffle.storage.store import Bytes, Entry
+from preshuffle.storage.faults import translated
+from preshuffle.storage.local import Disk, naming_errors
+from preshuffle.storage.store import Bytes, Entry, Store
 from preshuffle.storage.urls import absolute, is_local, is_web, join, shown
 
 __all__ = [
@@ -24,7 +25,6 @@ __all__ = [
     "create",
     "entries",
     "exists",
-    "filesystem",
     "is_local",
     "is_web",
     "join",
@@ -41,16 +41,9 @@ __all__ = [
     "stat",
     "write",
 ]
-
-
-def filesystem(url: str) -> tuple[Any, str]:
-    """Returns an fsspec file system for `url` and the path within it, for other libraries."""
-    import fsspec
-
-    fs = getattr(store_for(url), "fs", None)
-    if fs is None:
-        fs, _ = fsspec.core.url_to_fs(url)
-    return fs, fs._strip_protocol(absolute(url))
+_DISK = Disk()
+_EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
+_ENDPOINTS = ("STORAGE_EMULATOR_HOST", "AWS_ENDPOINT_URL", "HF_ENDPOINT")
 
 
 def open_read(url: str) -> IO[bytes]:
@@ -153,3 +146,44 @@ def _check_bucket(url: str) -> None:
         remedy = "credentials and their rights" if isinstance(error, PermissionError) else "URL"
         problem = f"cannot write to {shown(url)} ({error.strerror}); check the {remedy}"
         raise DataError(problem) from None
+
+
+def store_for(url: str) -> Store:
+    if is_local(url):
+        return _DISK
+    scheme = url.partition("://")[0]
+    with translated(url):
+        try:
+            return _connect(scheme, os.getpid(), *map(os.environ.get, _ENDPOINTS))
+        except ImportError as error:
+            remedy = f"pip install 'preshuffle[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else error
+            raise UsageError(f"{shown(url)}: {scheme}:// needs another package; {remedy}") from None
+
+
+@functools.cache
+def _connect(scheme: str, *_valid_for: object) -> Store:
+    """Makes one client per process and endpoint, so that connections and tokens are reused."""
+    match _EXTRAS.get(scheme, scheme):
+        case "gcs":
+            from preshuffle.storage.gcs import GcsBucket
+
+            return GcsBucket()
+        case "s3":
+            from preshuffle.storage.s3 import S3Bucket
+
+            return S3Bucket()
+        case "http" | "https":
+            from preshuffle.storage.web import Web
+
+            return Web()
+        case "hf":
+            from preshuffle.storage.hub import Hub
+
+            return Hub()
+        case "memory":
+            import fsspec
+
+            from preshuffle.storage.bucket import Bucket
+
+            return Bucket(fsspec.filesystem("memory"))
+    raise UsageError(f"{scheme}:// is not supported; use a path, gs://, s3://, https:// or hf://")

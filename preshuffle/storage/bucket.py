@@ -14,8 +14,7 @@ from typing import IO, Any, cast
 
 from preshuffle.storage import faults
 from preshuffle.storage.faults import translated
-from preshuffle.storage.reader import Reader
-from preshuffle.storage.store import Entry, Store, files_under
+from preshuffle.storage.store import Entry, Reader, Store, files_under
 from preshuffle.storage.urls import shown
 
 REQUEST_SIZE = 16 << 20

@@ -15,7 +15,7 @@ from preshuffle.errors import PreshuffleError
 from preshuffle.storage.urls import shown
 
 _LONGEST_WAIT = 60.0
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 _ERRNOS = {
     404: errno.ENOENT,
     410: errno.ENOENT,
@@ -27,26 +27,26 @@ _ERRNOS = {
 _CONNECTION_FAULT = re.compile(r"Connect|Timeout|Protocol|Transport|Incomplete|Payload|Proxy")
 
 
-class PassingError(OSError):
-    """A failure that may not recur. `wait` is how many seconds the server asked for."""
+class TransientError(OSError):
+    """A failure that may not recur. `delay` is how many seconds the server asked for."""
 
-    wait: float | None = None
+    delay: float | None = None
 
 
-class Patience:
+class Backoff:
     """Waits between attempts, twice as long each time, and gives up after `attempts`."""
 
     def __init__(self, attempts: int) -> None:
         self._attempts = attempts
         self.failures = 0
 
-    def bear(self, error: PassingError) -> None:
+    def wait(self, error: TransientError) -> None:
         self.failures += 1
         if self.failures >= self._attempts:
             problem = f"{error.strerror}, after {self.failures} attempts"
             raise OSError(errno.EIO, problem, error.filename) from None
-        backoff = 2 ** (self.failures - 1) * random.uniform(0.1, 0.2)
-        time.sleep(min(backoff if error.wait is None else error.wait, _LONGEST_WAIT))
+        usual = 2 ** (self.failures - 1) * random.uniform(0.1, 0.2)
+        time.sleep(min(usual if error.delay is None else error.delay, _LONGEST_WAIT))
 
 
 def changed(url: str) -> OSError:
@@ -55,9 +55,9 @@ def changed(url: str) -> OSError:
 
 def status_error(url: str, status: int, retry_after: str = "", detail: str = "") -> OSError:
     problem = f"HTTP status {status}{detail and ': '}{detail}"
-    if status in _PASSING_STATUSES:
-        error = PassingError(errno.EIO, problem, shown(url))
-        error.wait = float(retry_after) if retry_after.isdecimal() else None
+    if status in _TRANSIENT_STATUSES:
+        error = TransientError(errno.EIO, problem, shown(url))
+        error.delay = float(retry_after) if retry_after.isdecimal() else None
         return error
     if status in (401, 403):
         return PermissionError(errno.EACCES, f"permission refused, {problem}", shown(url))
@@ -82,7 +82,7 @@ def _translate(url: str, error: Exception) -> OSError:
     text = " ".join(re.sub(r"\?\S+|(?<=://)[^/\s]*@", "", message).split())[:200]
     if isinstance(error, FileNotFoundError | FileExistsError):
         number = errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EEXIST
-        if not any(_status(cause) in _PASSING_STATUSES for cause in causes):
+        if not any(_status(cause) in _TRANSIENT_STATUSES for cause in causes):
             return OSError(number, os.strerror(number), shown(url))
     if status := next(filter(None, map(_status, causes)), None):
         headers = getattr(getattr(error, "response", None), "headers", {})
@@ -92,7 +92,7 @@ def _translate(url: str, error: Exception) -> OSError:
     kinds = " ".join(kind.__name__ for cause in causes for kind in type(cause).__mro__)
     if _CONNECTION_FAULT.search(kinds) and "CertVerification" not in kinds:
         reason = getattr(causes[-1], "strerror", None) or type(causes[-1]).__name__
-        return PassingError(errno.EIO, f"the connection failed: {reason}", shown(url))
+        return TransientError(errno.EIO, f"the connection failed: {reason}", shown(url))
     return OSError(errno.EIO, text or type(error).__name__, shown(url))
 
 

@@ -11,7 +11,7 @@ from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundErro
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from preshuffle.errors import DataError
-from preshuffle.storage.faults import PassingError, Patience, translated
+from preshuffle.storage.faults import Backoff, TransientError, translated
 from preshuffle.storage.store import Entry, files_under
 from preshuffle.storage.web import ATTEMPTS, QUICK_ATTEMPTS, Web
 
@@ -58,13 +58,13 @@ class Hub(Web):
 
 
 def _ask(url: str, question: Callable[[], _T], attempts: int = QUICK_ATTEMPTS) -> _T:
-    patience = Patience(attempts)
+    backoff = Backoff(attempts)
     while True:
         try:
             with translated(url):
                 return _explaining(url, question)
-        except PassingError as error:
-            patience.bear(error)
+        except TransientError as error:
+            backoff.wait(error)
 
 
 def _explaining(url: str, question: Callable[[], _T]) -> _T:

@@ -12,9 +12,8 @@ import requests
 import xxhash
 
 from preshuffle.storage import faults
-from preshuffle.storage.faults import PassingError, Patience, translated
-from preshuffle.storage.reader import Reader
-from preshuffle.storage.store import Entry, Store
+from preshuffle.storage.faults import Backoff, TransientError, translated
+from preshuffle.storage.store import Entry, Reader, Store
 from preshuffle.storage.urls import shown
 
 _TIMEOUTS = (15, 60)
@@ -104,7 +103,7 @@ class Download(Reader):
         self._url, self._address, self._headers = url, address, headers
         self._answer: _Answer | None = None
         self._copy: IO[bytes] | None = None
-        self._patience = Patience(attempts)
+        self._backoff = Backoff(attempts)
         self._size: int | None = None
         self._version = ""
         self._ranged = False
@@ -113,8 +112,8 @@ class Download(Reader):
         while self._answer is None:
             try:
                 self._connect()
-            except PassingError as error:
-                self._patience.bear(error)
+            except TransientError as error:
+                self._backoff.wait(error)
         self.entry: Entry = Entry(self._size or 0, self._version)
 
     def size(self) -> int:
@@ -128,11 +127,11 @@ class Download(Reader):
         while self._size is None or self.position < self._size:
             try:
                 if data := self._receive(most):
-                    self._patience.failures = 0
+                    self._backoff.failures = 0
                     return data
-            except PassingError as error:
+            except TransientError as error:
                 self._hang_up()
-                self._patience.bear(error)
+                self._backoff.wait(error)
         return b""
 
     def close(self) -> None:
@@ -182,7 +181,7 @@ class Download(Reader):
             raise faults.changed(self._url)
 
     def _reach_end(self, answer: _Answer) -> None:
-        """Believes an end that nothing vouches for once two answers have ended there."""
+        """Without a length, accepts the end of the file only if a second answer ends there too."""
         self._hang_up()
         if self._size is not None:
             raise self._dropped()
@@ -190,8 +189,8 @@ class Download(Reader):
             self._size = self.position
         self._doubtful_end = self.position
 
-    def _dropped(self) -> PassingError:
-        return PassingError(errno.EIO, "the connection dropped", shown(self._url))
+    def _dropped(self) -> TransientError:
+        return TransientError(errno.EIO, "the connection dropped", shown(self._url))
 
     def _copied(self) -> IO[bytes]:
         """Returns a temporary copy, for seeking where each seek would fetch the file anew."""

@@ -40,7 +40,7 @@ class AddedToken(msgspec.Struct, frozen=True):
     rstrip: bool
 
 
-class Steps(msgspec.Struct, frozen=True):
+class Preprocessing(msgspec.Struct, frozen=True):
     """What a tokenizer.json says happens to text before the model sees it."""
 
     added_tokens: list[AddedToken]
@@ -48,14 +48,14 @@ class Steps(msgspec.Struct, frozen=True):
     pre_tokenizer: dict[str, Any] | None
 
     @classmethod
-    def read(cls, data: bytes) -> "Steps":
+    def read(cls, data: bytes) -> "Preprocessing":
         return msgspec.json.decode(data, type=cls)
 
 
 class Cutter:
     """Finds the safe cuts of UTF-8 text for one tokenizer."""
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: Preprocessing) -> None:
         self._pattern = None if any(map(_spans_a_cut, steps.added_tokens)) else _pattern(steps)
 
     def after(self, text: bytes, position: int) -> int:
@@ -87,7 +87,7 @@ def _spans_a_cut(token: AddedToken) -> bool:
     return token.rstrip or looks_left or bool(re.search(r"[^ \n\t\r]\s", token.content))
 
 
-def _pattern(steps: Steps) -> re.Pattern[bytes] | None:
+def _pattern(steps: Preprocessing) -> re.Pattern[bytes] | None:
     normalizers = {step["type"] for step in _flat(steps.normalizer, "normalizers")}
     splitters = _flat(steps.pre_tokenizer, "pretokenizers")
     while splitters and splitters[0]["type"] == "Digits":

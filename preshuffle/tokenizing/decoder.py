@@ -12,8 +12,7 @@ from preshuffle import storage
 from preshuffle.arrays import Tokens
 from preshuffle.errors import DataError
 from preshuffle.formats.layout import TOKENIZER_FOLDER
-from preshuffle.formats.manifest import Manifest
-from preshuffle.formats.spec import SENTENCEPIECE_FILE, TokenizerSpec
+from preshuffle.formats.manifest import SENTENCEPIECE_FILE, Manifest, TokenizerSpec
 from preshuffle.tokenizing.encoder import load_encoder
 from preshuffle.tokenizing.engines import Reference
 

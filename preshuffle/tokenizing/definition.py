@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from preshuffle.errors import UsageError
 from preshuffle.tokenizing import sources
-from preshuffle.tokenizing.sources import Source
+from preshuffle.tokenizing.sources import TokenizerFiles
 
 _ROLES = ("eos", "bos", "pad", "mask")
 # Older repositories leave these to the defaults of a transformers class.
@@ -46,7 +46,7 @@ class Definition:
         return tuple(sample.ids[: inside[0]]), tuple(sample.ids[inside[-1] + 1 :])
 
 
-def define(source: Source) -> Definition:
+def define(source: TokenizerFiles) -> Definition:
     """Reads `source`. transformers, which takes seconds to import, is used only if it must be."""
     names = _named_roles(source)
     if sources.TOKENIZER in source.files:
@@ -67,7 +67,7 @@ def define(source: Source) -> Definition:
     return Definition(tokenizer, data, roles, tuple(sorted(special.values())))
 
 
-def _parse(source: Source) -> Tokenizer:
+def _parse(source: TokenizerFiles) -> Tokenizer:
     try:
         return Tokenizer.from_buffer(source.files[sources.TOKENIZER])
     except BaseException as error:  # A panic in Rust is not an Exception.
@@ -79,7 +79,7 @@ def _parse(source: Source) -> Tokenizer:
         ) from error
 
 
-def _convert(source: Source) -> tuple[Tokenizer, dict[str, str]]:
+def _convert(source: TokenizerFiles) -> tuple[Tokenizer, dict[str, str]]:
     with tempfile.TemporaryDirectory() as folder, sources.quiet():
         for file, data in source.files.items():
             Path(folder, file).write_bytes(data)
@@ -99,7 +99,7 @@ def _convert(source: Source) -> tuple[Tokenizer, dict[str, str]]:
     return tokenizer, {role: str(name) for role, name in names.items() if name}
 
 
-def _config(source: Source, file: str) -> dict[str, Any]:
+def _config(source: TokenizerFiles, file: str) -> dict[str, Any]:
     try:
         return msgspec.json.decode(source.files.get(file, b"{}"), type=dict[str, Any])
     except msgspec.DecodeError as error:
@@ -108,7 +108,7 @@ def _config(source: Source, file: str) -> dict[str, Any]:
         raise UsageError(f"{file} of {source.name}: {error}; repair or remove it") from error
 
 
-def _named_roles(source: Source) -> dict[str, str]:
+def _named_roles(source: TokenizerFiles) -> dict[str, str]:
     """Returns the text of each role's token, with the precedence that transformers gives."""
     config = _config(source, sources.TOKENIZER_CONFIG)
     legacy = _config(source, sources.SPECIAL_TOKENS_MAP)
@@ -122,7 +122,9 @@ def _named_roles(source: Source) -> dict[str, str]:
     return names
 
 
-def _add_configured_tokens(tokenizer: Tokenizer, source: Source, names: dict[str, str]) -> None:
+def _add_configured_tokens(
+    tokenizer: Tokenizer, source: TokenizerFiles, names: dict[str, str]
+) -> None:
     """Adds the tokens that only tokenizer_config.json lists, as transformers does on loading."""
     present = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
     listed = _config(source, sources.TOKENIZER_CONFIG).get("added_tokens_decoder") or {}
@@ -142,7 +144,7 @@ def _add_configured_tokens(tokenizer: Tokenizer, source: Source, names: dict[str
 
 
 def _role_id(
-    role: str, names: dict[str, str], special: dict[str, int], source: Source
+    role: str, names: dict[str, str], special: dict[str, int], source: TokenizerFiles
 ) -> int | None:
     if role in names:
         return special.get(names[role])

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from preshuffle import storage
 from preshuffle.errors import DataError
-from preshuffle.formats.spec import SENTENCEPIECE_FILE, TokenizerSpec
+from preshuffle.formats.manifest import SENTENCEPIECE_FILE, TokenizerSpec
 from preshuffle.tokenizing.engines import Encoded, Reference
 from preshuffle.tokenizing.routing import Router
 from preshuffle.tokenizing.sentencepiece_model import SentencePieceModel

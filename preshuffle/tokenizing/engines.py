@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import string
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,8 +11,16 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from preshuffle.tokenizing import limits
+from preshuffle.errors import DataError
 
+# The longest text each library is given in one piece. At its limit, each needs about 2 GB.
+REFERENCE_BYTES = 16 << 20
+SENTENCEPIECE_BYTES = 32 << 20
+GIGATOKEN_BYTES = 64 << 20
+
+# Each may become a pre-token of its own, which costs the reference several times a letter.
+_SPLITTING = (string.digits + string.punctuation).encode()
+_SPLITTING_WEIGHT = 4
 Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
 """The ids of some texts end to end, and how many each text has."""
 Engine = Callable[[Sequence[bytes]], Encoded]
@@ -19,6 +28,21 @@ Engine = Callable[[Sequence[bytes]], Encoded]
 _MAX_GROWTH_BYTES = 256 << 20
 _MIN_TOKENS_PER_LOAD = 1 << 24
 _MAX_TOKENS_PER_LOAD = 1 << 29
+
+
+def check_for_reference(text: bytes) -> None:
+    if len(text) * _SPLITTING_WEIGHT > REFERENCE_BYTES:
+        splitting = len(text) - len(text.translate(None, _SPLITTING))
+        if len(text) + (_SPLITTING_WEIGHT - 1) * splitting > REFERENCE_BYTES:
+            raise too_long(text)
+
+
+def too_long(text: bytes) -> DataError:
+    return DataError(
+        f"a document has {len(text) / 1e6:.1f} MB, starting "
+        f"{text[:40].decode(errors='ignore')!r}, that this tokenizer can only encode in one "
+        "piece, which takes too much memory; set --split-long-docs, for example to 1000000"
+    )
 
 
 class Reference:
@@ -38,7 +62,7 @@ class Reference:
 
     def __call__(self, texts: Sequence[bytes]) -> Encoded:
         for text in texts:
-            limits.check_for_reference(text)
+            check_for_reference(text)
         # One at a time to bound memory; unlike `encode`, the batch call tracks no offsets.
         encode = self.tokenizer.encode_batch_fast
         return flatten(
@@ -84,8 +108,8 @@ class _Gigatoken:
         self._load()
 
     def __call__(self, texts: Sequence[bytes]) -> Encoded:
-        if len(longest := max(texts, key=len, default=b"")) > limits.GIGATOKEN_BYTES:
-            raise limits.too_long(longest)
+        if len(longest := max(texts, key=len, default=b"")) > GIGATOKEN_BYTES:
+            raise too_long(longest)
         grown = _resident_bytes() - self._baseline > _MAX_GROWTH_BYTES
         if self._tokens > (_MIN_TOKENS_PER_LOAD if grown else _MAX_TOKENS_PER_LOAD):
             del self._tokenizer

@@ -2,8 +2,8 @@
 
 import itertools
 
-from preshuffle.formats.spec import EngineName
-from preshuffle.tokenizing.cuts import Steps
+from preshuffle.formats.manifest import EngineName
+from preshuffle.tokenizing.cuts import Preprocessing
 from preshuffle.tokenizing.definition import Definition
 from preshuffle.tokenizing.engines import Encoded, Reference, disagreements
 from preshuffle.tokenizing.routing import Router
@@ -22,7 +22,7 @@ _ATOMS = ("a", "Z", "7", " ", "  ", "\n", "\t", "\r\n", "'s", ".", "é", "中", 
 def choose_engine(definition: Definition, parse_special: bool) -> EngineName:
     """Returns the fastest engine that, with routing, gives the reference's ids on every probe."""
     reference = Reference(definition.tokenizer, parse_special)
-    texts = [text.encode() for text in _probe_texts(Steps.read(definition.data))]
+    texts = [text.encode() for text in _probe_texts(Preprocessing.read(definition.data))]
     expected = reference(texts)
     for name in _FAST_ENGINES:
         try:
@@ -42,7 +42,7 @@ def _agrees(router: Router, texts: list[bytes], expected: Encoded) -> bool:
     return not disagreements(router(texts), expected)
 
 
-def _probe_texts(steps: Steps) -> list[str]:
+def _probe_texts(steps: Preprocessing) -> list[str]:
     texts = ["", *_SENTENCES, " ".join(_SENTENCES) * 6, *_ATOMS]
     texts += map("".join, itertools.product(_ATOMS, repeat=3))
     texts += [f"x {atom * count} y" for atom in _ATOMS for count in (17, 51, 101, 300)]

@@ -1,17 +1,28 @@
-"""Settles, once and in the launcher, which tokenizer a build uses and which engine runs it."""
+"""Settles, once and in the launcher, which tokenizer a build uses and which engine runs it.
 
+The answer is cached between launches. A lost or damaged entry only costs time.
+"""
+
+import contextlib
+import importlib.metadata
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
 import xxhash
 
+from preshuffle import storage
 from preshuffle.errors import UsageError
-from preshuffle.formats.spec import SENTENCEPIECE_FILE, EngineName, TokenizerSpec
-from preshuffle.tokenizing import cache, sources
+from preshuffle.formats.manifest import SENTENCEPIECE_FILE, EngineName, TokenizerSpec
+from preshuffle.tokenizing import sources
 from preshuffle.tokenizing.settings import TokenizerSettings
+from preshuffle.tokenizing.sources import TOKENIZER, TokenizerFiles
 
 if TYPE_CHECKING:
     from preshuffle.tokenizing.definition import Definition
     from preshuffle.tokenizing.sentencepiece_model import SentencePieceModel
+_CHECKSUM_BYTES = 16
 
 
 def resolve_tokenizer(
@@ -25,18 +36,21 @@ def resolve_tokenizer(
     if engine not in ("auto", "reference"):
         raise UsageError(f"--tokenizer-engine takes one of auto, reference, not {engine!r}")
     source = sources.fetch(settings.tokenizer, settings.tokenizer_revision)
-    key = cache.key(
+    key = _cache_key(
         source, settings.special_tokens, settings.eos, settings.bos, engine, own_special_tokens
     )
-    resolved = cache.load(key)
+    resolved = _read_cache(key)
     if resolved is None:
         resolved = _resolve(source, settings, engine, own_special_tokens)
-        cache.store(key, *resolved)
+        _write_cache(key, *resolved)
     return resolved
 
 
 def _resolve(
-    source: sources.Source, settings: TokenizerSettings, engine: str, own_special_tokens: bool
+    source: sources.TokenizerFiles,
+    settings: TokenizerSettings,
+    engine: str,
+    own_special_tokens: bool,
 ) -> tuple[TokenizerSpec, bytes]:
     # Imported here so that a launch that finds its answer in the cache loads no engine.
     from preshuffle.tokenizing.definition import define
@@ -108,3 +122,49 @@ def _ids(
 def _examples(definition: "Definition | SentencePieceModel") -> str:
     tokens = [repr(definition.token(i)) for i in definition.special_ids[:5]]
     return f" (it has {', '.join(tokens)})" if tokens else ""
+
+
+def _cache_key(source: TokenizerFiles, *settings: object) -> str:
+    """Names all that a resolution depends on: files, settings, libraries and this very code."""
+    libraries = ["tokenizers", "gigatoken", "tokie"]
+    if source.is_sentencepiece:
+        libraries = ["sentencepiece"]
+    elif TOKENIZER not in source.files:
+        libraries.append("transformers")
+    code = sorted(Path(__file__).parent.glob("*.py"))
+    facts = (
+        source.name,
+        source.revision,
+        settings,
+        sorted((file, xxhash.xxh3_128_hexdigest(data)) for file, data in source.files.items()),
+        [_version(library) for library in libraries],
+        [xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in code],
+    )
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(facts))
+
+
+def _read_cache(key: str) -> tuple[TokenizerSpec, bytes] | None:
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        entry = storage.read(_cache_path(key))
+        checksum, body = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+        if xxhash.xxh3_128_digest(body) == checksum:
+            return msgspec.msgpack.decode(body, type=tuple[TokenizerSpec, bytes])
+    return None
+
+
+def _write_cache(key: str, spec: TokenizerSpec, data: bytes) -> None:
+    body = msgspec.msgpack.encode((spec, data))
+    with contextlib.suppress(OSError):
+        storage.write(_cache_path(key), xxhash.xxh3_128_digest(body), body)
+
+
+def _cache_path(key: str) -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(home, "preshuffle", "tokenizers", key)
+
+
+def _version(library: str) -> str | None:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return None

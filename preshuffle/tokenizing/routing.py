@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from preshuffle.tokenizing.cuts import AddedToken, Cutter, Steps
+from preshuffle.tokenizing.cuts import AddedToken, Cutter, Preprocessing
 from preshuffle.tokenizing.engines import Encoded, Engine, concatenate, load_fast
 from preshuffle.tokenizing.suspects import Suspects
 
@@ -21,7 +21,7 @@ class Router:
     """An engine with the reference's ids, whichever library does most of the work."""
 
     def __init__(self, name: str, data: bytes, parse_special: bool, reference: Engine) -> None:
-        steps = Steps.read(data)
+        steps = Preprocessing.read(data)
         self.cutter = Cutter(steps)
         self._name = name
         self._reference = reference

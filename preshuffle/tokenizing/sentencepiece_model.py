@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from preshuffle.errors import UsageError
-from preshuffle.tokenizing import limits
-from preshuffle.tokenizing.engines import Encoded, flatten
+from preshuffle.tokenizing.engines import SENTENCEPIECE_BYTES, Encoded, flatten, too_long
 from preshuffle.tokenizing.sentencepiece_cuts import BpeCutter, is_bpe
 
 _PIECE_BYTES = 1 << 14
@@ -97,8 +96,8 @@ class SentencePieceModel:
         for start in range(0, len(text), _PIECE_BYTES):
             part = text[start : start + _PIECE_BYTES].decode(errors="ignore")
             total += len(self._processor.normalize(part).replace("▁", " ").encode())
-            if total > limits.SENTENCEPIECE_BYTES:
-                raise limits.too_long(text)
+            if total > SENTENCEPIECE_BYTES:
+                raise too_long(text)
 
 
 def _load(name: str, data: bytes) -> Any:

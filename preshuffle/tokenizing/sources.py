@@ -10,7 +10,7 @@ from pathlib import Path
 
 from preshuffle import storage
 from preshuffle.errors import DataError, PreshuffleError, UsageError
-from preshuffle.formats.spec import SENTENCEPIECE_FILE
+from preshuffle.formats.manifest import SENTENCEPIECE_FILE
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -32,7 +32,7 @@ _REMEDY = "set --tokenizer to a Hub name, a folder, a tokenizer.json or a .model
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class TokenizerFiles:
     """The contents, by file name, of all the files that define a tokenizer."""
 
     name: str
@@ -45,7 +45,7 @@ class Source:
         return len(self.files) == 1 and next(iter(self.files)).endswith(".model")
 
 
-def fetch(name: str, revision: str | None) -> Source:
+def fetch(name: str, revision: str | None) -> TokenizerFiles:
     """Reads the tokenizer that --tokenizer names. A path that exists wins over a Hub name."""
     if not _is_path(name):
         with quiet():
@@ -58,7 +58,7 @@ def fetch(name: str, revision: str | None) -> Source:
         raise DataError(f"cannot read tokenizer {name}: {one_line(error)}; {_REMEDY}") from error
     if not files.keys() - set(_CONFIGS):
         raise UsageError(f"no tokenizer found at {name}; {_REMEDY}")
-    return Source(name, None, files)
+    return TokenizerFiles(name, None, files)
 
 
 def one_line(error: BaseException) -> str:
@@ -120,7 +120,7 @@ def _read_present(urls: dict[str, str]) -> dict[str, bytes]:
     return files
 
 
-def _from_hub(name: str, revision: str | None) -> Source:
+def _from_hub(name: str, revision: str | None) -> TokenizerFiles:
     """Asks the Hub which commit `revision` is; the files of a commit come from its cache."""
     from concurrent.futures import ThreadPoolExecutor
 
@@ -135,7 +135,9 @@ def _from_hub(name: str, revision: str | None) -> Source:
     found = [path for path in paths if path]
     if all(path.name in _CONFIGS for path in found):
         raise UsageError(f"{name} on the Hub holds no tokenizer; {_REMEDY}")
-    return Source(name, found[0].parent.name, {path.name: path.read_bytes() for path in found})
+    return TokenizerFiles(
+        name, found[0].parent.name, {path.name: path.read_bytes() for path in found}
+    )
 
 
 def _download(name: str, file: str, revision: str | None) -> Path | None:

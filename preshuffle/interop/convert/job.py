@@ -13,7 +13,7 @@ from preshuffle.building.launch import BYTES_WORTH_A_PROCESS, Order, write_order
 from preshuffle.errors import UsageError
 from preshuffle.filtering.filters import check_fields, prepare_filters
 from preshuffle.formats.layout import SCRATCH_FOLDER
-from preshuffle.formats.pair_names import strip_suffix
+from preshuffle.formats.megatron import strip_suffix
 from preshuffle.interop.convert.settings import ConvertSettings
 from preshuffle.reading import names
 from preshuffle.reading.shards import Listing, Shard, find_shards

@@ -5,10 +5,10 @@ import numpy as np
 import pyarrow as pa
 
 from preshuffle import storage
+from preshuffle.arrays import from_bytes, to_bytes
 from preshuffle.building.blocks import read_checked
 from preshuffle.formats.hashing import checksum
 from preshuffle.interop.convert.job import ConvertJob
-from preshuffle.tables import from_bytes, to_bytes
 
 # `key` decides a line's place in the shuffle. Each `line` ends with its line break.
 SCHEMA = pa.schema({"key": pa.uint64(), "line": pa.large_binary()})

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from preshuffle.borrowed import borrowed, ignored
 from preshuffle.building.settings import RunSettings
 from preshuffle.errors import UsageError
 from preshuffle.filtering.settings import FilterSettings
-from preshuffle.options import Group, option
+from preshuffle.options import Group, borrowed, ignored, option
 from preshuffle.reading.settings import InputSettings, ReadSettings
 
 

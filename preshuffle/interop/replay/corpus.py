@@ -9,8 +9,7 @@ import numpy as np
 from preshuffle import storage
 from preshuffle.arrays import Tokens
 from preshuffle.errors import DataError
-from preshuffle.formats.megatron import Index, read_index
-from preshuffle.formats.pair_names import strip_suffix, with_suffix
+from preshuffle.formats.megatron import Index, read_index, strip_suffix, with_suffix
 from preshuffle.messages import error_at, printable
 from preshuffle.reading.names import base_name
 from preshuffle.reading.shards import Shard
@@ -42,14 +41,14 @@ class Corpus(msgspec.Struct, frozen=True):
         return np.frombuffer(b"".join(pieces), self.dtype)
 
 
-class Pair(NamedTuple):
+class OpenPair(NamedTuple):
     name: str
     corpus: Corpus
     index_file: Shard
     arrays: Index
 
 
-def open_pair(given: str) -> Pair:
+def open_pair(given: str) -> OpenPair:
     """Opens and checks the pair that is named as P, P.bin, P.idx or by one of its slices."""
     prefix = strip_suffix(storage.absolute(given))
     sliced = _SLICE.fullmatch(f"{prefix}.bin")
@@ -66,7 +65,7 @@ def open_pair(given: str) -> Pair:
     if not index.token_count:
         raise error_at(index_file.name, None, "the corpus holds no tokens; check --input")
     corpus = Corpus(tuple(slices), index.dtype.str)
-    return Pair(index_file.name.removesuffix(".idx"), corpus, index_file, index)
+    return OpenPair(index_file.name.removesuffix(".idx"), corpus, index_file, index)
 
 
 def describe(url: str) -> Shard:

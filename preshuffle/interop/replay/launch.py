@@ -1,8 +1,9 @@
-"""All that happens before a replay's pipeline runs: checks, the maps, the stretches."""
+"""What every step of a replay knows, and all that happens before they run."""
 
 import dataclasses
 import uuid
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from preshuffle import options, storage
@@ -11,18 +12,41 @@ from preshuffle.building.claim import claim_output
 from preshuffle.building.job import DatasetRun, size_in_bytes
 from preshuffle.errors import UsageError
 from preshuffle.formats.manifest import Manifest, OutputFile, find_manifest
-from preshuffle.interop.replay.corpus import Pair, describe, open_pair
-from preshuffle.interop.replay.job import Replay, Stream
+from preshuffle.interop.replay.corpus import Corpus, OpenPair, describe, open_pair
 from preshuffle.interop.replay.maps import Maps, compute_maps, find_maps
-from preshuffle.interop.replay.order import Order, check_maps, mapped_order, stored_order
+from preshuffle.interop.replay.order import (
+    StreamOrder,
+    StreamTotals,
+    check_maps,
+    lay_out,
+    mapped_order,
+    stored_order,
+)
 from preshuffle.interop.replay.settings import ReplaySettings, TrainingSettings
-from preshuffle.interop.replay.stretches import lay_out
 from preshuffle.reading.shards import Shard
 from preshuffle.running import progress, publish
 
 _TOKENS_WORTH_A_PROCESS = 2**22
 # A block's spans grow with the epochs. Beyond this many, blocks shrink to make up for it.
 _EPOCHS_PER_BLOCK = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay(DatasetRun):
+    """A prepared replay."""
+
+    settings: ReplaySettings
+    corpus: Corpus
+    # The .idx and any given maps: the inputs that hold no tokens.
+    other_inputs: tuple[Shard, ...]
+    # The maps that are files of the dataset.
+    maps: tuple[OutputFile, ...]
+    stream: StreamTotals
+    block_tokens: int
+
+    @property
+    def inputs(self) -> tuple[Shard, ...]:
+        return (*self.corpus.slices, *self.other_inputs)
 
 
 def launch_replay(settings: ReplaySettings, *, local: bool, cores: int) -> Replay | Manifest:
@@ -54,7 +78,7 @@ def launch_replay(settings: ReplaySettings, *, local: bool, cores: int) -> Repla
     except BaseException:
         publish.abandon(run)
         raise
-    progress.report("plan", found=stream.stretches)
+    progress.report("plan", found=stream.partitions)
     return Replay(
         **dataclasses.asdict(run),
         settings=settings,
@@ -86,8 +110,8 @@ def _difference(old: Manifest, settings: ReplaySettings, inputs: Sequence[Shard]
 
 
 def _order(
-    run: DatasetRun, pair: Pair, given: Maps | None, settings: ReplaySettings
-) -> tuple[Order, list[OutputFile]]:
+    run: DatasetRun, pair: OpenPair, given: Maps | None, settings: ReplaySettings
+) -> tuple[StreamOrder, list[OutputFile]]:
     """Returns the order, and the maps that are to be files of the dataset."""
     if settings.preshuffled:
         return stored_order(pair.arrays, settings), []
@@ -106,7 +130,9 @@ def _order(
     return mapped_order(maps, settings), files
 
 
-def _block_tokens(run: DatasetRun, pair: Pair, stream: Stream, settings: ReplaySettings) -> int:
+def _block_tokens(
+    run: DatasetRun, pair: OpenPair, stream: StreamTotals, settings: ReplaySettings
+) -> int:
     by_size = size_in_bytes(settings.block_size, run.local) // pair.corpus.dtype.itemsize
     shrink = max(1, stream.tokens // stream.used_tokens // _EPOCHS_PER_BLOCK)
     return max(1, min(by_size // shrink, -(-stream.used_tokens // run.workers)))

@@ -17,7 +17,7 @@ from preshuffle.building.job import DatasetRun
 from preshuffle.errors import DataError, UsageError
 from preshuffle.formats.layout import INDEX_MAPS_FOLDER
 from preshuffle.formats.manifest import OutputFile
-from preshuffle.formats.megatron import Index, steps
+from preshuffle.formats.megatron import Index, index_slices
 from preshuffle.interop.replay.npy import StoredArray, open_array, write_array
 from preshuffle.interop.replay.settings import ReplaySettings
 from preshuffle.messages import listed
@@ -129,4 +129,4 @@ def row_starts(stream: Iterable[NDArray[Any]], seq_length: int) -> Iterator[Ints
 
 
 def _pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    return (array[step] for step in steps(len(array)))
+    return (array[some] for some in index_slices(len(array)))

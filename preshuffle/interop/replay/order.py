@@ -1,24 +1,49 @@
-"""The order of a replay, checked against its corpus: the stream, and where each row of it goes."""
+"""The order of a replay, checked against its corpus, and laid out in partitions.
+
+Looking sequences up in the .idx and inverting shuffle_idx both jump all over a large array. The
+launcher does that once, and writes all that a worker needs to a scratch file for its partition.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from preshuffle.arrays import Ints
+from preshuffle import storage
+from preshuffle.arrays import Ints, offsets, slices_by_weight
+from preshuffle.building.blocks import damaged_scratch
 from preshuffle.errors import DataError, UsageError
-from preshuffle.formats.megatron import Index, steps
+from preshuffle.formats.hashing import checksum
+from preshuffle.formats.megatron import Index, index_slices
 from preshuffle.interop.replay.maps import Maps, row_starts
 from preshuffle.interop.replay.npy import StoredArray
 from preshuffle.interop.replay.settings import ReplaySettings
 from preshuffle.messages import error_at
 from preshuffle.reading.names import base_name
+from preshuffle.running.run import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamTotals:
+    """The figures of the stream, which the launcher has laid out in `partitions` scratch files."""
+
+    partitions: int
+    stride: int
+    tokens: int
+    # The rows to write, and the tokens that lie in two of them.
+    rows: int
+    shared: int
+    # The corpus's sequences; those that are in the stream, and their tokens, counted once.
+    sequences: int
+    used_sequences: int
+    used_tokens: int
 
 
 @dataclass(frozen=True)
-class Order:
+class StreamOrder:
     """A stream of `items` sequences, with a row every `stride` tokens.
 
     `sequences` and `uids` each return a range of their array. The rows with a uid below `rows` are
@@ -33,11 +58,11 @@ class Order:
     shared: int
 
 
-def stored_order(index: Index, settings: ReplaySettings) -> Order:
+def stored_order(index: Index, settings: ReplaySettings) -> StreamOrder:
     """Returns the order of a corpus whose sequences are the rows."""
     count, size = index.sequence_count, settings.batch_size
     rows = (settings.steps or max(1, count // size)) * size
-    for step in steps(min(rows, count)):
+    for step in index_slices(min(rows, count)):
         if (wrong := index.lengths[step] != settings.row_length).any():
             number = step.start + int(wrong.argmax())
             raise DataError(
@@ -51,10 +76,10 @@ def stored_order(index: Index, settings: ReplaySettings) -> Order:
     def numbers(some: slice) -> Ints:
         return np.arange(*some.indices(count))
 
-    return Order(count, numbers, numbers, settings.row_length, rows, shared=0)
+    return StreamOrder(count, numbers, numbers, settings.row_length, rows, shared=0)
 
 
-def mapped_order(maps: Maps, settings: ReplaySettings) -> Order:
+def mapped_order(maps: Maps, settings: ReplaySettings) -> StreamOrder:
     count, rows = len(maps.shuffle_idx), (settings.steps or 0) * settings.batch_size
     if rows > count:
         remedy = "lower --steps" if settings.index_maps else "lower --steps or raise --samples"
@@ -62,9 +87,9 @@ def mapped_order(maps: Maps, settings: ReplaySettings) -> Order:
     uids = _invert(maps.shuffle_idx)
     shared = sum(
         int(np.count_nonzero((uids[:-1][step] < rows) & (uids[1:][step] < rows)))
-        for step in steps(count - 1)
+        for step in index_slices(count - 1)
     )
-    return Order(
+    return StreamOrder(
         len(maps.doc_idx), maps.doc_idx.read, uids.__getitem__, settings.seq_length, rows, shared
     )
 
@@ -87,7 +112,7 @@ def check_maps(maps: Maps, index: Index, seq_length: int) -> None:
 
 
 def _lengths(doc_idx: StoredArray, index: Index) -> Iterator[NDArray[Any]]:
-    for step in steps(len(doc_idx)):
+    for step in index_slices(len(doc_idx)):
         sequences = doc_idx.read(step)
         if len(wrong := sequences[(sequences < 0) | (sequences >= index.sequence_count)]):
             raise _misfit(doc_idx, f"it names sequence {wrong[0]:,} of {index.sequence_count:,}")
@@ -98,7 +123,7 @@ def _invert(shuffle_idx: StoredArray) -> NDArray[Any]:
     """Returns the uid of each row of the stream: [2, 0, 1] gives [1, 2, 0]."""
     count = len(shuffle_idx)
     uids = np.full(count, count, np.min_scalar_type(count))
-    for step in steps(count):
+    for step in index_slices(count):
         rows = shuffle_idx.read(step)
         inside = (rows >= 0) & (rows < count)
         uids[rows[inside]] = np.arange(step.start, step.stop)[inside]
@@ -115,3 +140,86 @@ def _misfit(array: StoredArray, problem: str) -> DataError:
 
 def _too_few(count: int, rows: int, holder: str, remedy: str) -> UsageError:
     return UsageError(f"{holder} {count:,} rows, and {rows:,} are asked for; {remedy}")
+
+
+class Partition(NamedTuple):
+    """Sequences that follow one another from token `position` of the stream on.
+
+    `starts` are positions in the .bin. `uids` are those of the stream's rows from `first_row` on;
+    they stop where its whole rows do.
+    """
+
+    position: int
+    first_row: int
+    sequences: Ints
+    starts: Ints
+    lengths: Ints
+    uids: Ints
+
+
+def lay_out(run: Run, order: StreamOrder, index: Index, settings: ReplaySettings) -> StreamTotals:
+    """Writes the partitions that reach a written row."""
+    used = np.zeros(index.sequence_count, bool)
+    most, count, position = _most_spans(run, order, index, settings), 0, 0
+    for step in index_slices(order.items):
+        sequences = order.sequences(step)
+        used[sequences] = True
+        lengths = index.lengths[sequences].astype(np.int64)
+        sequences, lengths = sequences[lengths > 0], lengths[lengths > 0]
+        bounds = position + offsets(lengths)
+        for some in slices_by_weight(1 + lengths // order.stride, most):
+            begin, end = int(bounds[some.start]), int(bounds[some.stop])
+            first_row = max((begin - settings.row_length) // order.stride + 1, 0)
+            uids = order.uids(slice(first_row, (end - 1) // order.stride + 1))
+            if (uids < order.rows).any():
+                starts = index.starts_of(sequences[some])
+                partition = Partition(
+                    begin, first_row, sequences[some], starts, lengths[some], uids
+                )
+                _write(_url(run, count), partition)
+                count += 1
+        position = int(bounds[-1])
+    used_tokens = (
+        index.lengths[step][used[step]].sum(dtype=np.int64) for step in index_slices(len(used))
+    )
+    return StreamTotals(
+        partitions=count,
+        stride=order.stride,
+        tokens=position,
+        rows=order.rows,
+        shared=order.shared,
+        sequences=len(used),
+        used_sequences=int(np.count_nonzero(used)),
+        used_tokens=sum(map(int, used_tokens)),
+    )
+
+
+def read_partition(run: Run, number: int) -> Partition:
+    url = _url(run, number)
+    try:
+        expected, _, body = storage.read(url).partition(b"\n")
+    except FileNotFoundError:
+        raise damaged_scratch(url) from None
+    if checksum(body).encode() != expected:
+        raise damaged_scratch(url)
+    position, first_row, *arrays = msgspec.msgpack.decode(body)
+    return Partition(position, first_row, *(np.frombuffer(data, "<i8") for data in arrays))
+
+
+def _write(url: str, partition: Partition) -> None:
+    position, first_row, *arrays = partition
+    body = msgspec.msgpack.encode(
+        [position, first_row, *(array.astype("<i8").tobytes() for array in arrays)]
+    )
+    storage.write(url, checksum(body).encode(), b"\n", body)
+
+
+def _url(run: Run, number: int) -> str:
+    return storage.join(run.scratch, "partitions", str(number))
+
+
+def _most_spans(run: Run, order: StreamOrder, index: Index, settings: ReplaySettings) -> int:
+    spans = order.items + order.items * index.token_count // index.sequence_count // order.stride
+    if settings.partitions:
+        return -(-spans // settings.partitions)
+    return min(2**18 if run.local else 2**22, max(2**14, spans // run.workers))

@@ -1,6 +1,6 @@
-"""The steps of a replay that come before the assembling of rows, which it shares with a build."""
+"""The steps of a replay before and after the assembling of rows, which it shares with a build."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +11,22 @@ from preshuffle import storage
 from preshuffle.arrays import Tokens, column, offsets, with_columns
 from preshuffle.building.arrange import BY_BLOCK
 from preshuffle.building.assemble import send_tokens
-from preshuffle.formats.hashing import file_checksum
+from preshuffle.building.finish import conclude, library_versions
+from preshuffle.building.write import WrittenChunk
+from preshuffle.formats.hashing import add_hashes, file_checksum
 from preshuffle.formats.layout import SPLITS, Layout, Split, token_type
+from preshuffle.formats.manifest import (
+    Accounts,
+    DocumentAccounts,
+    InputFile,
+    Manifest,
+    SourceSummary,
+    SplitSummary,
+    TokenAccounts,
+)
 from preshuffle.interop.replay.corpus import changed
-from preshuffle.interop.replay.job import Replay
-from preshuffle.interop.replay.stretches import read_stretch
+from preshuffle.interop.replay.launch import Replay, recorded
+from preshuffle.interop.replay.order import read_partition
 from preshuffle.messages import error_at
 from preshuffle.planning.packing import cut_rows
 from preshuffle.reading.shards import Shard
@@ -90,19 +101,21 @@ def plan_replay(job: Replay, scans: Iterable[Scan]) -> ReplayPlan:
 
 
 def place_spans(job: Replay, number: int) -> Iterator[Parcel]:
-    """Cuts a stretch into spans, and sends those of written rows to the blocks they start in."""
-    stretch = read_stretch(job, number)
-    positions = stretch.position + offsets(stretch.lengths)[:-1]
-    spans = cut_rows(positions, stretch.lengths, job.stream.stride, job.settings.row_length)
+    """Cuts a partition into spans, and sends those of written rows to the blocks they start in."""
+    partition = read_partition(job, number)
+    positions = partition.position + offsets(partition.lengths)[:-1]
+    spans = cut_rows(positions, partition.lengths, job.stream.stride, job.settings.row_length)
     # The stream's tail lies in rows that are not whole, and have no uid.
-    uids = np.append(stretch.uids, job.stream.rows).take(spans.row - stretch.first_row, mode="clip")
+    uids = np.append(partition.uids, job.stream.rows).take(
+        spans.row - partition.first_row, mode="clip"
+    )
     written = uids < job.stream.rows
     item, offset = spans.item[written], spans.offset[written]
-    starts = stretch.starts[item] + offset
+    starts = partition.starts[item] + offset
     blocks = starts // job.block_tokens
     table = pa.table(
         {
-            "document": stretch.sequences[item],
+            "document": partition.sequences[item],
             "block": blocks,
             "start": starts,
             "offset": offset,
@@ -125,3 +138,77 @@ def cut_in_place(job: Replay, block: int, spans: pa.Table, plan: ReplayPlan) -> 
     wanted = token_type(plan.layouts["train"].highest_id)
     tokens = job.corpus.read(first, end).astype(wanted, copy=False)
     return send_tokens(job, block, tokens, with_columns(spans, start=starts - first), plan)
+
+
+def finish_replay(job: Replay, chunks: Iterable[WrittenChunk], plan: ReplayPlan) -> str:
+    """Publishes the dataset, and returns its URL."""
+    return conclude(job, lambda: _draw_up(job, list(chunks), plan))
+
+
+def _draw_up(job: Replay, chunks: Sequence[WrittenChunk], plan: ReplayPlan) -> Manifest:
+    layout, stream = plan.layouts["train"], job.stream
+    train = SplitSummary(
+        layout=layout,
+        batches=layout.batches,
+        tokens=sum(chunk.tokens for chunk in chunks),
+        content_hash=add_hashes(chunk.content_hash for chunk in chunks),
+        epoch_first_batches=[0],
+    )
+    source = SourceSummary(
+        documents=stream.used_sequences,
+        tokens=stream.used_tokens,
+        written=train.tokens,
+        asked_share=1.0,
+        achieved_share=1.0,
+        passes=round(stream.rows * stream.stride / stream.used_tokens, 4),
+    )
+    files = [*job.maps, *(file for chunk in chunks for file in chunk.files)]
+    return Manifest(
+        build_id=job.run_id,
+        content_hash=train.content_hash,
+        splits={"train": train},
+        accounts=_balance(job, train.tokens),
+        sources={"": source},
+        settings=recorded(job.settings),
+        tokenizer=None,
+        libraries=library_versions(),
+        files=sorted(files, key=lambda file: file.path),
+        inputs=[
+            InputFile(
+                name=file.name,
+                url=storage.shown(file.url),
+                size=file.size,
+                version=file.version,
+                source=file.source,
+                checksum=checksum,
+            )
+            for file, checksum in zip(job.inputs, plan.checksums, strict=True)
+        ],
+        passed_over=[],
+    )
+
+
+def _balance(job: Replay, written: int) -> Accounts:
+    """`written` is counted in the chunks; every other figure comes from the launcher."""
+    stream = job.stream
+    unused = stream.sequences - stream.used_sequences
+    accounts = Accounts(
+        documents=DocumentAccounts(
+            records_read=stream.sequences,
+            split_off=0,
+            kept=stream.used_sequences,
+            held_out=0,
+            dropped={"not_sampled": unused} if unused else {},
+            repaired=0,
+        ),
+        tokens=TokenAccounts(
+            tokens_in=stream.used_tokens,
+            repeated=stream.tokens - stream.used_tokens,
+            overlap=stream.shared,
+            written=written,
+            left_over=stream.tokens - (stream.rows * job.settings.row_length - stream.shared),
+            cut_off=0,
+        ),
+    )
+    accounts.require_balance()
+    return accounts

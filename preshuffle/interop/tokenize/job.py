@@ -13,11 +13,9 @@ from preshuffle.building.settings import Settings
 from preshuffle.errors import UsageError
 from preshuffle.filtering.filters import check_fields, prepare_filters
 from preshuffle.formats.hashing import checksum
-from preshuffle.formats.pair_names import strip_suffix
-from preshuffle.interop.tokenize.segmenting import libraries
-from preshuffle.interop.tokenize.segmenting.settings import SegmentSettings
-from preshuffle.interop.tokenize.segmenting.words import VOCABULARY_FILES, Vocabulary
-from preshuffle.interop.tokenize.settings import TokenizeSettings
+from preshuffle.formats.megatron import strip_suffix
+from preshuffle.interop.tokenize.segments import VOCABULARY_FILES, Vocabulary, library_versions
+from preshuffle.interop.tokenize.settings import SegmentSettings, TokenizeSettings
 from preshuffle.reading.shards import Listing, Shard, find_shards
 from preshuffle.running.handover import hidden_folder, refuse_existing
 from preshuffle.tokenizing.resolve import resolve_tokenizer
@@ -67,7 +65,7 @@ def launch_pairs(settings: TokenizeSettings, *, local: bool, cores: int) -> Pair
     prefix = output_prefix(settings)
     hidden = hidden_folder(prefix)
     step = settings.for_tokenize_step(hidden)
-    versions = libraries.versions(settings)
+    versions = library_versions(settings)
     listing = _find_texts(step, prefix)
     pairs = dict.fromkeys(pair_prefixes(settings, prefix, listing.shards).values())
     targets = [pair + suffix for pair in pairs for suffix in (".bin", ".idx")]

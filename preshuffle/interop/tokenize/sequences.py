@@ -10,8 +10,7 @@ from preshuffle.arrays import Ints, Tokens, as_lists, column, from_lists, offset
 from preshuffle.building.lots import Lot
 from preshuffle.building.tokenize import Tokenized, tokenize_task
 from preshuffle.interop.tokenize.job import PairJob
-from preshuffle.interop.tokenize.segmenting.sentences import cut_document
-from preshuffle.interop.tokenize.segmenting.words import find_words, load_vocabulary
+from preshuffle.interop.tokenize.segments import cut_document, find_words, load_vocabulary
 from preshuffle.running.tasks import Task
 
 # A column of the block's index: the lengths of each record's sequences.

@@ -19,7 +19,7 @@ from preshuffle.building.launch import read_order
 from preshuffle.building.tokenize import Tokenized
 from preshuffle.formats.megatron import megatron_dtype, write_index
 from preshuffle.interop.tokenize.job import PairJob, pair_prefixes, vocabulary_folder
-from preshuffle.interop.tokenize.segmenting.words import load_vocabulary
+from preshuffle.interop.tokenize.segments import load_vocabulary
 from preshuffle.interop.tokenize.sequences import sequence_lengths
 from preshuffle.running import progress
 from preshuffle.running.handover import Tally, add_up, hand_over, require_documents, staged_url

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from preshuffle import DataError
-from preshuffle.formats.megatron import megatron_dtype, read_index, write_index
-from preshuffle.formats.pair_names import strip_suffix
+from preshuffle.formats.megatron import megatron_dtype, read_index, strip_suffix, write_index
 from tests.servers import web  # noqa: F401
 
 # What Megatron writes for the uint16 documents [10, 11, 12] and [20, 21].

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 import pipeline
 import preshuffle
-from preshuffle.inspecting import figures
+from preshuffle.inspecting import report as figures
 from preshuffle.inspecting.tables import Provenance
 from tests.corpus import write_shard
 

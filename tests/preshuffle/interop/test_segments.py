@@ -2,9 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from preshuffle.interop.tokenize.segmenting.sentences import collapse_runs, cut_document
-from preshuffle.interop.tokenize.segmenting.settings import SegmentSettings
-from preshuffle.interop.tokenize.segmenting.words import find_words
+from preshuffle.interop.tokenize.segments import collapse_runs, cut_document, find_words
+from preshuffle.interop.tokenize.settings import SegmentSettings
 
 _PARTS = st.sampled_from(["Dr.", " ", "\n", "\r\n", ". ", "?", '"', "(", "It is", "東京。", "🙂"])
 

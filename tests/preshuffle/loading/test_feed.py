@@ -8,9 +8,8 @@ import pytest
 
 from preshuffle import DataError, Dataset, UsageError
 from preshuffle.loading.cursor import Cursor
-from preshuffle.loading.feed import Feed, Step
-from preshuffle.loading.order import reshuffled
-from preshuffle.loading.settings import BatchSettings, OrderSettings, RunSettings
+from preshuffle.loading.feed import Feed, Position, reshuffled
+from preshuffle.loading.settings import BatchSettings, OrderSettings, RankSettings
 from tests.corpus import read_rows
 
 MASK = 50_000
@@ -21,7 +20,7 @@ def feed_of(path, size, split="train", **options):
     options["global_batch_size"] = size
     settings = [
         kind(**{name: options.pop(name) for name in kind.__struct_fields__ if name in options})
-        for kind in (OrderSettings, BatchSettings, RunSettings)
+        for kind in (OrderSettings, BatchSettings, RankSettings)
     ]
     return Feed(Dataset(path, split, **options), *settings)
 
@@ -106,18 +105,18 @@ def test_reading_ahead_fetches_later_steps_and_keeps_their_errors_for_them(copy)
     expected = read_rows(copy)
     feed = feed_of(copy, 4, read_ahead=2)
     chunk = (copy / "data/train-000050.parquet").rename(copy / "aside")
-    assert feed[Step(0, 96)]["input_ids"].tolist() == expected[96:100]
+    assert feed[Position(0, 96)]["input_ids"].tolist() == expected[96:100]
     with pytest.raises(DataError, match="train-000050"):
-        feed[Step(0, 100)]
+        feed[Position(0, 100)]
     chunk.rename(copy / "data/train-000050.parquet")
     for each in (feed, pickle.loads(pickle.dumps(feed))):
-        assert each[Step(0, 100)]["input_ids"].tolist() == expected[100:104]
+        assert each[Position(0, 100)]["input_ids"].tolist() == expected[100:104]
 
 
 def test_a_rank_without_rows_in_the_last_step_gets_padding(built):
     size = Dataset(built).num_rows - 1
     first, last = (
-        feed_of(built, size, drop_last=False, rank=rank, world_size=size)[Step(0, size)]
+        feed_of(built, size, drop_last=False, rank=rank, world_size=size)[Position(0, size)]
         for rank in (0, 1)
     )
     assert first["input_ids"].tolist() == read_rows(built)[-1:]
@@ -150,15 +149,15 @@ def test_a_bos_marks_documents_when_there_is_no_eos(copy):
     manifest = json.loads((copy / "manifest.json").read_text())
     manifest["tokenizer"] |= {"prefix": [0], "suffix": []}
     (copy / "manifest.json").write_bytes(msgspec.json.encode(manifest))
-    batch = feed_of(copy, 100, position_ids=True)[Step(0, 0)]
+    batch = feed_of(copy, 100, position_ids=True)[Position(0, 0)]
     assert ((batch["position_ids"] == 0) == (batch["input_ids"] == 0))[:, 1:].all()
 
 
 def test_masking_follows_the_80_10_10_rule(ragged):
     size = Dataset(ragged).num_rows
-    plain = feed_of(ragged, size)[Step(0, 0)]
+    plain = feed_of(ragged, size)[Position(0, 0)]
     feed = feed_of(ragged, size, mlm=True, mlm_probability=0.3, mask_id=MASK)
-    epochs = [feed[Step(epoch, 0)] for epoch in range(10)]
+    epochs = [feed[Position(epoch, 0)] for epoch in range(10)]
     ids, labels = (np.stack([each[name] for each in epochs]) for name in ("input_ids", "labels"))
     original = np.broadcast_to(plain["input_ids"], ids.shape)
     picked, ordinary = labels != -100, original > 1  # 0 and 1 are the EOS and the padding.

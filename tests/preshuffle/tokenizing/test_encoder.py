@@ -12,7 +12,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from preshuffle.errors import DataError
-from preshuffle.tokenizing.cuts import Cutter, Steps
+from preshuffle.tokenizing.cuts import Cutter, Preprocessing
 from preshuffle.tokenizing.encoder import Encoder, load_encoder
 from preshuffle.tokenizing.resolve import resolve_tokenizer
 from preshuffle.tokenizing.settings import TokenizerSettings
@@ -103,7 +103,7 @@ def test_cutting_at_every_cut_keeps_the_ids(name, splitter):
     tokenizer = Tokenizer.from_buffer(resolved(name)[1])
     if splitter:
         tokenizer.pre_tokenizer = splitter
-    cutter = Cutter(Steps.read(tokenizer.to_str().encode()))
+    cutter = Cutter(Preprocessing.read(tokenizer.to_str().encode()))
     text = "".join(awkward_texts(4000, 14))
     pieces = [piece.decode() for piece in cutter.pieces(text.encode(), 1)]
     assert len(pieces) > 100
@@ -116,7 +116,7 @@ def test_a_tokenizer_that_looks_across_words_is_never_cut(tmp_path):
     phrase.add_tokens(["New York"])
     replacing.normalizer = normalizers.Replace("w Y", "wy")
     for tokenizer in (phrase, replacing):
-        assert Cutter(Steps.read(tokenizer.to_str().encode())).after(b"New York", 0) == 8
+        assert Cutter(Preprocessing.read(tokenizer.to_str().encode())).after(b"New York", 0) == 8
         tokenizer.save(str(tmp_path / "t.json"))
         settings = TokenizerSettings(tokenizer=str(tmp_path / "t.json"), eos="none")
         assert_reference_ids(*resolve_tokenizer(settings), ["New York\u1df6 " * 2000])

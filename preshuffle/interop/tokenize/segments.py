@@ -1,20 +1,102 @@
-"""Whole-word marks for Chinese: the word 通过 is stored as the tokens 通 and ##过."""
+"""Cuts documents into sentences, and marks the words of Chinese text.
+
+With whole-word marks, the word 通过 is stored as the tokens 通 and ##过. The two libraries that
+segment text are each loaded only for the flag that needs it.
+"""
 
 import functools
+import importlib
+import importlib.metadata
+import itertools
 import json
 import re
-from collections.abc import Collection
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 from preshuffle import storage
 from preshuffle.errors import UsageError
-from preshuffle.formats.spec import SENTENCEPIECE_FILE, TokenizerSpec
-from preshuffle.interop.tokenize.segmenting.libraries import word_finder
-from preshuffle.interop.tokenize.segmenting.settings import SegmentSettings
+from preshuffle.formats.manifest import SENTENCEPIECE_FILE, TokenizerSpec
+from preshuffle.interop.tokenize.settings import SegmentSettings
 
+# By library: the flag that needs it, and the extra that installs it.
+_NEEDED_BY = {
+    "sentencex": ("--split-sentences", "sentences"),
+    "jieba": ("--cn-whole-word-segment", "chinese"),
+}
 VOCABULARY_FILES = ("tokenizer.json", "vocab.txt")
 _CHINESE = re.compile("[\u4e00-\u9fa5]")
 _MARK = "##"
 _LONGEST_WORD_TOKENS = 6
+
+
+def library_versions(settings: SegmentSettings) -> dict[str, str]:
+    """Returns the version of each library that `settings` need, or refuses if one is missing."""
+    needed = {"sentencex": settings.finds_sentences, "jieba": settings.finds_words}
+    found = {}
+    for name in filter(needed.__getitem__, needed):
+        try:
+            found[name] = importlib.metadata.version(name)
+        except ImportError:
+            raise _missing(name) from None
+    return found
+
+
+@functools.cache
+def sentence_finder() -> Callable[[str], list[str]]:
+    return functools.partial(_load("sentencex").segment, "en")
+
+
+@functools.cache
+def word_finder() -> Callable[[str], list[str]]:
+    finder = _load("jieba").Tokenizer()
+    # Left to itself, jieba logs, and trusts a cache file in the shared temporary folder.
+    finder.FREQ, finder.total = finder.gen_pfdict(finder.get_dict_file())
+    finder.initialized = True
+    return lambda text: list(finder.cut(text))
+
+
+def _load(name: str) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return importlib.import_module(name)
+    except ImportError:
+        raise _missing(name) from None
+
+
+def _missing(name: str) -> UsageError:
+    flag, extra = _NEEDED_BY[name]
+    return UsageError(f"{flag} needs {name} on every worker: pip install 'preshuffle[{extra}]'")
+
+
+def cut_document(text: str, settings: SegmentSettings) -> list[str]:
+    """Returns texts that add up to `text`, unless the settings ask to strip or collapse it."""
+    if settings.max_repeated_len:
+        text = collapse_runs(text, settings.max_repeated_len)
+    texts = [text]
+    if settings.split_sentences:
+        texts = cut_after(text, text.split("\n") if settings.chinese else sentence_finder()(text))
+    return [each.strip() for each in texts] if settings.strip else texts
+
+
+def collapse_runs(text: str, longest: int) -> str:
+    """Replaces each run of more than `longest` equal characters, but not line breaks, with one."""
+    return re.sub(rf"(.)\1{{{longest},}}", r"\1", text)
+
+
+def cut_after(text: str, sentences: Iterable[str]) -> list[str]:
+    """Cuts `text` after each of its `sentences`, and loses nothing that a splitter leaves out.
+
+    White space goes with the next sentence, where a tokenizer expects it: "A. B. " with the
+    sentences "A. " and "B. " gives "A." and " B. ".
+    """
+    bounds = [0]
+    for sentence in filter(None, map(str.strip, sentences)):
+        if (start := text.find(sentence, bounds[-1])) >= 0:
+            bounds.append(start + len(sentence))
+    if len(bounds) > 1 and not text[bounds[-1] :].strip():
+        bounds.pop()
+    return [text[start:end] for start, end in itertools.pairwise([*bounds, len(text)])]
 
 
 def find_words(text: str, settings: SegmentSettings) -> list[str]:

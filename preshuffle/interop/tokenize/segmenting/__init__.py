@@ -1,1 +1,0 @@
-"""Cuts documents into sentences, and marks the words of Chinese text."""
