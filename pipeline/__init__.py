@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 from preshuffle.building.settings import Settings
 
 if TYPE_CHECKING:
+    import apache_beam
+
     from preshuffle import Manifest
     from preshuffle.building.job import Job
 
-__all__ = ["Settings", "build", "prepare"]
+__all__ = ["Settings", "build", "make_pipeline", "prepare"]
 
 
 def build(settings: Settings, beam_args: Sequence[str] = ()) -> "Manifest | None":
@@ -18,9 +20,11 @@ def build(settings: Settings, beam_args: Sequence[str] = ()) -> "Manifest | None
     `beam_args` are Beam's own flags, such as `--runner=FlinkRunner`. If they only write a job file
     or a template, nothing has run yet and the result is None. Raises PreshuffleError.
     """
-    from pipeline.run_build import run_build
+    from pipeline.driver import build_command, run_command
+    from preshuffle.formats.manifest import read_manifest
 
-    return run_build(settings, beam_args).manifest
+    outcome = run_command(command := build_command(settings), beam_args)
+    return read_manifest(command.output.url) if outcome.run or not outcome.job else None
 
 
 def prepare(settings: Settings) -> "Job | None":
@@ -29,6 +33,17 @@ def prepare(settings: Settings) -> "Job | None":
     Returns None if the output already is the dataset asked for. If the work folder is a local
     path, the pipeline's workers must all be on this machine.
     """
-    from pipeline.run_build import prepare_job
+    from pipeline.driver import prepare_job
 
     return prepare_job(settings)
+
+
+def make_pipeline(job: "Job", beam_args: Sequence[str] = ()) -> "apache_beam.Pipeline":
+    """Returns an empty pipeline for `job`, on the runner as the command sets it up.
+
+    Leaving its `with` block, or calling `run`, locks the output, runs the graph to its end and
+    raises any step's PreshuffleError. Its `result` then has the counters.
+    """
+    from pipeline import driver
+
+    return driver.make_pipeline(job, beam_args)

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from types import ModuleType
 
 import preshuffle
-from pipeline.flags import Parser, nearest
+from pipeline.flags import Parser
 from preshuffle.errors import PreshuffleError, UsageError, plain_errors
-from preshuffle.messages import inert
+from preshuffle.messages import inert, nearest
 
 _COMMANDS = (
     "build",

@@ -4,13 +4,12 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 
 from preshuffle.messages import amount
-from preshuffle.running import progress
-from preshuffle.running.progress import Progress, Stage
+from preshuffle.running.run import Progress, Stage
 
 _LABELS: dict[Stage, tuple[str, str]] = {
     "read": ("Reading", "B"),
@@ -76,8 +75,8 @@ class _Bars:
 
 
 @contextlib.contextmanager
-def show_progress() -> Iterator[None]:
-    """Shows, on standard error, all progress reported until the block ends."""
+def show_progress() -> Iterator[Callable[[Progress], None]]:
+    """Yields a listener that shows progress on standard error, until the block ends."""
     meters: dict[Stage, _Meter] = {}
     lock = threading.Lock()
 
@@ -96,6 +95,4 @@ def show_progress() -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         view = _Bars(stack) if sys.stderr.isatty() else _Lines()
-        stack.callback(progress.listen, None)
-        progress.listen(listener)
-        yield
+        yield listener

@@ -1,13 +1,13 @@
 """Turns a group of settings into flags and YAML keys, and those back into settings."""
 
 import argparse
-import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import yaml
 
 from preshuffle.errors import UsageError
+from preshuffle.messages import nearest
 from preshuffle.options import Group, Option, options
 
 G = TypeVar("G", bound=Group)
@@ -153,18 +153,14 @@ def _refuse_unknown(unknown: Sequence[str], known: Iterable[str]) -> None:
     raise UsageError(f"no flag is named {flag}{nearest(flag, known) or '; see --help'}")
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
-    candidates = list(known)
-    longer = [each for each in candidates if each.startswith(word) and len(word) > 4]
-    close = longer or difflib.get_close_matches(word, candidates, n=1)
-    return f"; did you mean {close[0]}?" if close else ""
-
-
 def _check_beam_args(beam_args: Sequence[str], parser: Parser) -> None:
     """Refuses what neither this command nor Beam knows. Beam itself would only warn."""
     if not beam_args:
         return
-    from apache_beam.options import pipeline_options
+    from pipeline.runners import import_beam
+
+    with import_beam():
+        from apache_beam.options import pipeline_options
 
     beam_parser = pipeline_options._BeamArgumentParser(allow_abbrev=False, add_help=False)
     for group in {

@@ -5,37 +5,40 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline.summary import source_facts
+from pipeline.summary import input_facts, source_facts
 from preshuffle.arrays import Tokens, column, gather, offsets
 from preshuffle.building.estimate import Forecast, Sample, forecast, take_sample
 from preshuffle.building.job import Job
-from preshuffle.building.launch import require_input, take_survey
+from preshuffle.building.launch import find_inputs, new_build, require_input
 from preshuffle.building.settings import Settings
 from preshuffle.errors import DataError
+from preshuffle.formats.documents import count_dropped
 from preshuffle.messages import amount, counted
 from preshuffle.planning import packing
-from preshuffle.planning.schedule import MOST_EPOCHS, count_dropped
+from preshuffle.planning.schedule import MOST_EPOCHS
+from preshuffle.running.datasets import DatasetOutput
+from preshuffle.running.run import Run, new_run
 from preshuffle.tokenizing.encoder import load_encoder
 
 
 def preview(settings: Settings) -> tuple[list[tuple[str, str]], str]:
     """Returns labelled estimates, and the text of a row made from the sample."""
     require_input(settings)
-    survey = take_survey(settings)
-    shards = survey.listing.shards
+    run = new_run(DatasetOutput.at(settings.output or "."), settings.work_dir)
+    inputs = find_inputs(settings, run.own_folders)
+    shards = inputs.listing.shards
     with tempfile.TemporaryDirectory() as runs:
-        job = survey.make_job(runs=runs, local=True, cores=1, replaces=None)
+        job = new_build(settings, inputs, run.extended(Run, runs=runs), None)
         sample = take_sample(job, shards)
         dropped = ", ".join(f"{n:,} {why}" for why, n in count_dropped(sample.index).most_common())
         if not len(sample.tokens):
             raise DataError(f"the sample kept no document ({dropped or 'it is empty'})")
         row = load_encoder(job.tokenizer, job.tokenizer_url).decode(_first_row(sample, job))
     expected = forecast(sample, job)
-    size = amount(sum(shard.size for shard in shards), "B")
     chunks = -(-expected.batches // settings.batches_per_chunk)
     shape = f"{settings.batch_size:,} x {settings.row_length:,} tokens"
     facts = [
-        ("input", f"{counted(len(shards), 'shard')}, {size}"),
+        *input_facts([shard.size for shard in shards], inputs.listing.passed_over),
         ("sample", f"{amount(sample.stored_bytes, 'B')}, {counted(len(sample.index), 'record')}"),
         *([("dropped there", dropped)] if dropped else []),
         ("tokenizer", f"{job.tokenizer.name} (engine: {job.tokenizer.engine})"),

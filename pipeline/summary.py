@@ -1,9 +1,11 @@
-"""The lines that close a build."""
+"""The lines that close a command."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from preshuffle.formats.manifest import Manifest
+from preshuffle.formats.manifest import DocumentAccounts, Manifest
+from preshuffle.interop.files import Result
 from preshuffle.messages import amount, counted
+from preshuffle.running.tasks import TaskList
 
 _MOST_NAMES = 5
 _MOST_SOURCES = 25
@@ -12,18 +14,9 @@ _NOTABLE_MISS = 0.005
 
 def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
     """Yields a label and a line for each thing worth knowing about a dataset."""
-    documents, tokens = manifest.accounts.documents, manifest.accounts.tokens
-    size = amount(sum(file.size for file in manifest.inputs), "B")
-    yield "input", f"{counted(len(manifest.inputs), 'shard')}, {size}"
-    if manifest.passed_over:
-        more = len(manifest.passed_over) - _MOST_NAMES
-        names = ", ".join(manifest.passed_over[:_MOST_NAMES])
-        yield "passed over", names + (f" and {more:,} more" if more > 0 else "")
-    counts = {"read": documents.records_read, "split off": documents.split_off}
-    counts |= {"kept": documents.kept, "of them held out": documents.held_out}
-    counts |= {"repaired": documents.repaired}
-    counts |= {f"dropped as {reason}": count for reason, count in documents.dropped.items()}
-    yield "documents", _listed(counts)
+    tokens = manifest.accounts.tokens
+    yield from input_facts([file.size for file in manifest.inputs], manifest.passed_over)
+    yield "documents", _document_counts(manifest.accounts.documents)
     counts = {"in": tokens.tokens_in, "repeated": tokens.repeated, "written": tokens.written}
     yield "tokens", _listed(counts | {"left over": tokens.left_over, "cut off": tokens.cut_off})
     yield from source_facts({n: (s.achieved_share, s.passes) for n, s in manifest.sources.items()})
@@ -49,6 +42,36 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
             f"{amount(sum(sizes[chunk.path] for chunk in layout.chunks()), 'B')}",
         )
     yield "content hash", manifest.content_hash
+
+
+def summarize_files(
+    tasks: TaskList, result: Result, without_effect: Sequence[str]
+) -> Iterator[tuple[str, str]]:
+    """The same for a command that writes no manifest."""
+    yield from input_facts([shard.size for shard in tasks.shards], tasks.passed_over)
+    if without_effect:
+        yield "no effect", ", ".join(without_effect)
+    yield "documents", _document_counts(result.counts.documents)
+    if result.empty:
+        yield "left empty", _some([path.split("/", 1)[-1] for path in result.empty])
+
+
+def input_facts(sizes: Sequence[int], passed_over: Sequence[str]) -> Iterator[tuple[str, str]]:
+    yield "input", f"{counted(len(sizes), 'shard')}, {amount(sum(sizes), 'B')}"
+    if passed_over:
+        yield "passed over", _some(passed_over)
+
+
+def _document_counts(documents: DocumentAccounts) -> str:
+    counts = {"read": documents.records_read, "split off": documents.split_off}
+    counts |= {"kept": documents.kept, "of them held out": documents.held_out}
+    counts |= {"repaired": documents.repaired}
+    return _listed(counts | {f"dropped as {why}": n for why, n in documents.dropped.items()})
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def source_facts(sources: dict[str, tuple[float, float]]) -> list[tuple[str, str]]:

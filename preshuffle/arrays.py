@@ -22,6 +22,12 @@ def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
     return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
 
 
+def conform(schema: pa.Schema, table: pa.Table, **columns: Any) -> pa.Table:
+    """Returns the columns of `schema`, in its types: those given, and the rest from `table`."""
+    found = [columns[name] if name in columns else table[name] for name in schema.names]
+    return pa.table(found, schema=schema)
+
+
 def offsets(lengths: NDArray[Any]) -> Ints:
     """Returns where each item starts, then the total: [3, 2] gives [0, 3, 5]."""
     result = np.zeros(len(lengths) + 1, np.int64)

@@ -1,5 +1,6 @@
 """Puts users' text and numbers in messages, safely."""
 
+import difflib
 import re
 from collections.abc import Iterable
 
@@ -42,7 +43,7 @@ def listed(names: Iterable[str], most: int = 8) -> str:
 
 
 def error_at(name: str, line: int | None, problem: str, unit: str = "line") -> DataError:
-    place = name if line is None else f"{name} {unit} {line}"
+    place = f"{name} {unit} {line}" if line else name
     return DataError(printable(f"{place}: {problem}"))
 
 
@@ -53,3 +54,10 @@ def too_long(name: str, line: int, limit: int, hint: str = "", unit: str = "line
 
 def counted(count: int, one: str, many: str = "") -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    candidates = list(known)
+    longer = [each for each in candidates if each.startswith(word) and len(word) > 4]
+    close = longer or difflib.get_close_matches(word, candidates, n=1)
+    return f"; did you mean {close[0]}?" if close else ""

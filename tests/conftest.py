@@ -1,4 +1,7 @@
+import functools
+import gc
 import os
+import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -30,10 +33,37 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+# As the command does. Each full collection would go through the million objects that Beam imports.
+gc.set_threshold(200_000)
 
+
+@pytest.fixture(scope="session", autouse=True)
+def inspect_each_step_class_once():
+    """Beam looks for state in each method of each DoFn several times: a third of a small build."""
+    from apache_beam.transforms import userstate
+
+    real, known = userstate.get_dofn_specs, {}
+
+    def remembering(function):
+        if not type(function).__module__.startswith("transforms."):
+            return real(function)
+        return known.get(type(function)) or known.setdefault(type(function), real(function))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(userstate, "get_dofn_specs", remembering)
+        yield
+
+
+@functools.cache
 def download_tokenizer(name):
     patterns = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"]
     return huggingface_hub.snapshot_download(name, allow_patterns=patterns)
+
+
+@pytest.fixture(autouse=True)
+def forget_the_users_folder(monkeypatch):
+    """Loading a --filter-function lets its module import the files beside it."""
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
 
 
 @pytest.fixture(scope="session")

@@ -4,17 +4,18 @@ from apache_beam.pvalue import PCollection
 
 from preshuffle.building import assemble
 from preshuffle.building.job import DatasetRun
-from preshuffle.running.pool import Step
-from transforms.exchange import Exchange
-from transforms.steps import DatasetTransform, Inputs, RunStep
+from preshuffle.running.steps import Step
+from transforms.steps import Exchange, Inputs, JobTransform, RunStep
 
 
-class AssembleRows(DatasetTransform):
-    """Moves the tokens of `spans` to their rows, given the `census` and the `plan`.
+class AssembleRows(JobTransform):
+    """Moves the tokens of `spans` to their rows, given the `plan` and the `census` of blocks.
 
     This is the one time that tokens travel. Emits parts, encoded as Parquet row groups.
-    `cut` is the step that reads a block; one for blocks that need no census is given none.
+    `cut` is the step that reads a block; one that needs no list of blocks is given none.
     """
+
+    needs = DatasetRun
 
     def __init__(self, job: DatasetRun, cut: Step = assemble.cut_spans) -> None:
         super().__init__(job)
@@ -23,6 +24,5 @@ class AssembleRows(DatasetTransform):
     def expand(self, inputs: Inputs) -> PCollection:
         job, plan = self._job, inputs["plan"]
         sides = [inputs["census"], plan] if "census" in inputs else [plan]
-        cut = inputs["spans"] | RunStep(job, self._cut, *sides)
-        by_part = cut["parcels"] | Exchange(job, assemble.BY_PART)
-        return (by_part | RunStep(job, assemble.assemble_part, plan))["results"]
+        by_part = inputs["spans"] | Exchange(job, self._cut, *sides)
+        return by_part["groups"] | RunStep(job, assemble.assemble_part, plan)

@@ -1,8 +1,7 @@
 """From the stream to spans."""
 
-from preshuffle.building import arrange
-from transforms.exchange import Exchange
-from transforms.steps import Inputs, JobTransform, RunStep
+from preshuffle.building.arrange import pack_sequences
+from transforms.steps import Exchange, Inputs, JobTransform
 
 
 class PackSequences(JobTransform):
@@ -12,8 +11,5 @@ class PackSequences(JobTransform):
     """
 
     def expand(self, stream: Inputs) -> Inputs:
-        packed = stream["pieces"] | RunStep(self._job, arrange.pack_sequences, stream["plan"])
-        return {
-            "spans": packed["parcels"] | Exchange(self._job, arrange.BY_BLOCK),
-            "reports": packed["results"],
-        }
+        packed = stream["pieces"] | Exchange(self._job, pack_sequences, stream["plan"])
+        return {"spans": packed["groups"], "reports": packed["results"]}

@@ -1,8 +1,7 @@
 """From kept documents to the stream."""
 
 from preshuffle.building import arrange
-from transforms.exchange import Exchange
-from transforms.steps import Inputs, JobTransform, RunStep, Summarize
+from transforms.steps import Exchange, Inputs, JobTransform, Summarize
 
 
 class ShuffleDocuments(JobTransform):
@@ -14,11 +13,10 @@ class ShuffleDocuments(JobTransform):
 
     def expand(self, selected: Inputs) -> Inputs:
         job, schedule = self._job, selected["schedule"]
-        keyed = selected["documents"] | RunStep(job, arrange.shuffle_documents, schedule)
-        by_key = keyed["parcels"] | Exchange(job, arrange.BY_KEY)
-        ordered = by_key | RunStep(job, arrange.sort_documents, schedule)
+        keyed = selected["documents"] | Exchange(job, arrange.shuffle_documents, schedule)
+        ordered = keyed["groups"] | Exchange(job, arrange.sort_documents, schedule)
         return {
-            "pieces": ordered["parcels"] | Exchange(job, arrange.SORTED),
+            "pieces": ordered["groups"],
             "plan": ordered["results"] | Summarize(job, arrange.plan_rows, schedule),
             "reports": keyed["results"],
         }

@@ -1,139 +1,209 @@
-"""Runs the library's plain functions as Beam transforms."""
+"""Runs the library's steps as Beam transforms, and moves rows between them."""
 
+import functools
+import math
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, as_completed
-from typing import Any
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from typing import Any, ClassVar
 
 import apache_beam as beam
 from apache_beam.metrics import Metrics
-from apache_beam.pvalue import AsIter, AsSingleton, PCollection, TaggedOutput
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.pvalue import AsIter, AsSingleton, PBegin, PCollection, TaggedOutput
 from apache_beam.transforms.window import GlobalWindows
+from apache_beam.typehints import KV
+from apache_beam.typehints import Iterable as Many
 
-from preshuffle.building.job import DatasetRun, Job
+from preshuffle import storage
+from preshuffle.building.job import Job
 from preshuffle.errors import plain_errors
-from preshuffle.running import progress
-from preshuffle.running.exchange import Delivery, Parcel
-from preshuffle.running.pool import Step, find_pool, run_step
-from preshuffle.running.run import Run
+from preshuffle.running.counts import Counts
+from preshuffle.running.exchange import Delivery, Parcel, parking_note
+from preshuffle.running.pool import find_pool
+from preshuffle.running.run import Progress, Run
+from preshuffle.running.steps import Call, Step
 
 # A dict of PCollections by name. Beam reads annotations, and warns about any it cannot check.
 Inputs = Any
-# What an Exchange emits on a cluster: a key and the bytes of its parcels.
-INLINE_GROUP = beam.typehints.KV[int, beam.typehints.Iterable[bytes]]
+# What an Exchange emits: a key, and the bytes of its parcels or notes of where they are parked.
+_GROUPS = KV[int, Many[bytes]], KV[int, Many[str]]
 
 
-class RunTransform(beam.PTransform):
-    """A transform that serves the graph of any command."""
+class Options(PipelineOptions):
+    """Parses each group of options once. Beam asks hundreds of times as it builds a graph."""
 
-    def __init__(self, job: Run) -> None:
-        super().__init__()
-        self._job = job
+    @functools.lru_cache(maxsize=64)  # noqa: B019 (it keeps only a few options alive)
+    def view_as(self, cls: type) -> Any:
+        return super().view_as(cls)
 
 
-class DatasetTransform(beam.PTransform):
-    """A transform that serves any run that writes a dataset, whatever makes its spans."""
+class JobPipeline(beam.Pipeline):
+    """A pipeline that knows its runner. `run` is left to `launcher`, which calls `submit`."""
 
-    def __init__(self, job: DatasetRun) -> None:
-        super().__init__()
-        if not isinstance(job, DatasetRun):
-            raise TypeError(f"expected a job from pipeline.prepare, not {type(job).__name__}")
-        self._job = job
+    # The folder in which parcels are parked, unless they travel inline.
+    parking: str | None = None
+    # Whether the pool, and not the runner, spreads elements over the workers.
+    pooled = False
+    launcher: Callable[[], Any] | None = None
+    result: Any = None
+
+    def run(self, *_: Any) -> Any:
+        if self.result is None:
+            self.result = (self.launcher or self.submit)()
+        return self.result
+
+    def submit(self) -> Any:
+        return super().run()
 
 
 class JobTransform(beam.PTransform):
-    """A transform that is configured by a job from `pipeline.prepare`."""
+    """A transform that is configured by a job, which must be of the kind that it `needs`."""
 
-    def __init__(self, job: Job) -> None:
+    needs: ClassVar[type[Run]] = Job
+
+    def __init__(self, job: Run) -> None:
         super().__init__()
-        if not isinstance(job, Job):
-            raise TypeError(f"expected a job from pipeline.prepare, not {type(job).__name__}")
-        self._job = job
+        if not isinstance(job, self.needs):
+            raise TypeError(not_a_job(job))
+        self._job: Any = job
 
 
-class RunStep(RunTransform):
-    """Calls `step(job, element, *sides)`, where each side holds one element.
+def not_a_job(given: Any) -> str:
+    hint = "; that means that the dataset is already built" if given is None else ""
+    return f"expected a job from pipeline.prepare, not {type(given).__name__}{hint}"
 
-    Emits the step's `parcels`, for an Exchange, apart from its other `results`.
-    """
+
+class RunStep(JobTransform):
+    """Calls `step(job, element, *sides)`, where each side holds one element."""
+
+    needs = Run
 
     def __init__(self, job: Run, step: Step, *sides: PCollection) -> None:
         super().__init__(job)
-        self.label = _label(step)
+        self.label = step.__name__.title().replace("_", "")
         self._step = step
         self._sides = sides
+
+    def expand(self, elements: PCollection) -> PCollection:
+        return elements | self._par_do(elements, Call(self._job, self._step))
+
+    def _par_do(self, elements: PCollection, call: Call) -> beam.ParDo:
+        function = StepFn(call, takes_groups=elements.element_type in _GROUPS)
+        return beam.ParDo(function, *map(AsSingleton, self._sides))
+
+
+class Exchange(RunStep):
+    """Runs a step that yields keyed rows. Emits their `groups` by key, and its other `results`.
+
+    This is the one place that decides how rows travel. A step that is given a group gets its key
+    and its rows.
+    """
 
     def expand(self, elements: PCollection) -> Inputs:
-        function = _RunStepFn(self._job, self._step, elements.element_type == INLINE_GROUP)
-        run = beam.ParDo(function, *map(AsSingleton, self._sides))
-        outputs = elements | run.with_outputs("parcels", main="results")
-        return {"parcels": outputs.parcels, "results": outputs.results}
+        job, pipeline = self._job, elements.pipeline
+        parking = pipeline.parking if isinstance(pipeline, JobPipeline) else job.parking
+        call = Call(job, self._step, parking and storage.join(parking, self._step.__name__))
+        outputs = elements | self._par_do(elements, call).with_outputs("parcels", main="results")
+        content = str if parking else bytes
+        outputs.parcels.element_type = KV[int, content]
+        # A group goes to the next step as it is. Wrapped here, it would be pickled whole as one
+        # element wherever the runner does not fuse the two, as before a side input.
+        groups = outputs.parcels | beam.GroupByKey().with_output_types(KV[int, Many[content]])
+        return {"groups": groups, "results": outputs.results}
 
 
-class Summarize(RunTransform):
-    """Emits one element, `function(job, all results, *sides)`, once every result is there."""
+class Summarize(RunStep):
+    """Emits the one result of `step(job, all elements, *sides)`, once every element is there."""
 
-    def __init__(self, job: Run, function: Callable[..., Any], *sides: PCollection) -> None:
-        super().__init__(job)
-        self.label = _label(function)
-        self._function = function
-        self._sides = sides
-
-    def expand(self, results: PCollection) -> PCollection:
-        sides = [AsIter(results), *map(AsSingleton, self._sides)]
-        return (
-            results.pipeline | beam.Impulse() | beam.Map(_call, self._function, self._job, *sides)
-        )
+    def expand(self, elements: PCollection) -> PCollection:
+        sides = [AsIter(elements), *map(AsSingleton, self._sides)]
+        function = _SummaryFn(Call(self._job, self._step), in_pool=False)
+        return elements.pipeline | beam.Impulse() | beam.ParDo(function, *sides)
 
 
-def _call(_: bytes, function: Callable[..., Any], *arguments: Any) -> Any:
-    return run_summary(function, *arguments)
+class Spread(RunStep):
+    """Emits what `step(job, element)` lists, spread over the workers. It can begin a graph."""
+
+    def expand(self, elements: Inputs) -> PCollection:
+        pipeline = elements.pipeline
+        if isinstance(elements, PBegin):
+            elements = pipeline | beam.Impulse()
+        listed = elements | beam.ParDo(StepFn(Call(self._job, self._step), in_pool=False))
+        pooled = isinstance(pipeline, JobPipeline) and pipeline.pooled
+        return listed if pooled else listed | beam.Reshuffle()
 
 
-def run_summary(function: Callable[..., Any], *arguments: Any) -> Any:
-    with plain_errors():
-        return function(*arguments)
+class StepFn(beam.DoFn):
+    """Hands elements to the local pool if there is one, and otherwise runs the step in place.
 
+    `bulky` elements hold text, so only a few of them are under way at once.
+    """
 
-def _label(function: Callable[..., Any]) -> str:
-    return function.__name__.title().replace("_", "")
-
-
-class _RunStepFn(beam.DoFn):
-    """Hands elements to the local pool if there is one, and otherwise runs the step in place."""
-
-    def __init__(self, job: Run, step: Step, takes_groups: bool) -> None:
-        self._job = job
-        self._step = step
-        self._takes_groups = takes_groups
+    def __init__(
+        self, call: Call, *, takes_groups: bool = False, in_pool: bool = True, bulky: bool = False
+    ) -> None:
+        self._call = call
+        self._takes_groups, self._in_pool, self._bulky = takes_groups, in_pool, bulky
 
     def start_bundle(self) -> None:
-        self._pool = find_pool(self._job)
-        self._running: set[Future[list[Any]]] = set()
-        if not self._job.local:
-            progress.listen(_count)
+        self._pool = find_pool(self._call.job)
+        self._running = deque[Future[list[Any]]]()
+        self._parked = Counter[int]()
 
     def process(self, element: Any, *sides: Any) -> Iterator[Any]:
         if self._takes_groups:
-            element = Delivery("inline", *element)
+            element = Delivery(*element)
+        if not (self._pool and self._pool.size and self._in_pool):
+            yield from self._emit(self._call(element, *sides, once=self._pool is not None))
+            return
         with plain_errors():
-            if self._pool:
-                self._running.add(self._pool.submit(self._step, self._job, element, *sides))
-            else:
-                yield from _tagged(run_step(self._step, self._job, element, *sides), lambda x: x)
+            self._running.append(self._pool.submit(self._call, element, *sides))
+        yield from self._collect(2 * self._pool.size if self._bulky else math.inf)
 
     def finish_bundle(self) -> Iterator[Any]:
-        for future in as_completed(self._running):
-            self._running.remove(future)
+        for future in wait(self._running, return_when=FIRST_EXCEPTION).done:
             with plain_errors():
-                outputs = future.result()
-            yield from _tagged(outputs, GlobalWindows.windowed_value)
+                future.result()
+        outputs = list(self._collect(0))
+        for key, count in self._parked.items():
+            note = parking_note(str(self._call.parking), key, count)
+            outputs.append(TaggedOutput("parcels", (key, note)))
+        for output in outputs:
+            if isinstance(output, TaggedOutput):
+                yield TaggedOutput(output.tag, GlobalWindows.windowed_value(output.value))
+            else:
+                yield GlobalWindows.windowed_value(output)
+
+    def _collect(self, left_running: float) -> Iterator[Any]:
+        """Emits the pool's results in the order of the elements."""
+        while len(self._running) > left_running:
+            with plain_errors():
+                outputs = self._running.popleft().result()
+            yield from self._emit(outputs)
+
+    def _emit(self, outputs: Iterable[Any]) -> Iterator[Any]:
+        for output in outputs:
+            if isinstance(output, Counts):
+                _count(output.counters)
+            if isinstance(output, Parcel):
+                if output.content is None:
+                    self._parked[output.key] += 1
+                else:
+                    yield TaggedOutput("parcels", tuple(output))
+            elif not isinstance(output, Progress):
+                yield output
+            elif self._pool:
+                self._pool.listener(output)
+            elif output.done:
+                _count({f"{output.stage}_done": output.done})
 
 
-def _tagged(outputs: Iterable[Any], wrap: Callable[[Any], Any]) -> Iterator[Any]:
-    for output in outputs:
-        is_parcel = isinstance(output, Parcel)
-        yield TaggedOutput("parcels", wrap(tuple(output))) if is_parcel else wrap(output)
+class _SummaryFn(StepFn):
+    def process(self, _: bytes, *sides: Any) -> Iterator[Any]:
+        return (each for each in super().process(*sides) if not isinstance(each, Counts))
 
 
-def _count(report: progress.Progress) -> None:
-    Metrics.counter("preshuffle", f"{report.stage}_done").inc(report.done)
+def _count(amounts: dict[str, int]) -> None:
+    for name, amount in amounts.items():
+        Metrics.counter("preshuffle", name).inc(amount)

@@ -1,47 +1,73 @@
-"""From text to the token store."""
+"""From documents to the token store."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.pvalue import PBegin, PCollection
+from apache_beam.transforms.window import GlobalWindows
 
-from preshuffle.building.job import Job, size_in_bytes
-from preshuffle.building.launch import read_order
-from preshuffle.building.tokenize import tokenize_task, tokenize_texts
-from transforms.steps import JobTransform, RunStep
+from preshuffle.building.job import Job
+from preshuffle.building.tokenize import BlockFiller, tokenize_documents, tokenize_task
+from preshuffle.running.steps import Call
+from preshuffle.running.tasks import list_tasks
+from transforms.documents import check_tables, has_passed, take_reports
+from transforms.filter import FilterDocuments
+from transforms.read import ToDocuments
+from transforms.split import SplitDocuments
+from transforms.steps import JobTransform, RunStep, Spread, StepFn
+
+
+class TokenizeDocuments(JobTransform):
+    """Tokenizes tables of documents, and emits receipts for WriteDataset."""
+
+    def expand(self, documents: PCollection) -> PCollection:
+        job = self._job
+        # The manifest records the settings, so they must have been applied.
+        for kind, asked in [
+            (SplitDocuments, job.settings.split_long_docs),
+            (FilterDocuments, job.settings.drops_documents),
+        ]:
+            if asked and not has_passed(documents, kind):
+                raise ValueError(f"the settings ask for {kind.__name__}; put it before this step")
+        fill = _FillBlocksFn(job.block_bytes, not job.settings.shuffles_documents)
+        blocks = check_tables(documents) | beam.ParDo(fill)
+        stored = blocks | beam.ParDo(StepFn(Call(job, tokenize_documents), bulky=True))
+        return [stored, *take_reports(documents)] | beam.Flatten()
 
 
 class TokenizeShards(JobTransform):
-    """Reads, splits, filters and tokenizes the job's input, and emits a receipt per task.
+    """Is ReadShards, SplitDocuments, FilterDocuments and TokenizeDocuments in one step.
 
-    The four are one step so that text never crosses a shuffle, and a rerun can skip them together.
+    It leaves a receipt for each task, so that a rerun can skip all four, and takes .bin files too.
     """
 
     def expand(self, root: PBegin) -> PCollection:
-        tasks = root | beam.Impulse() | beam.FlatMap(_tasks, self._job) | beam.Reshuffle()
-        return (tasks | RunStep(self._job, tokenize_task))["results"]
+        return root | Spread(self._job, list_tasks) | RunStep(self._job, tokenize_task)
 
 
 class TokenizeTexts(JobTransform):
-    """Filters and tokenizes a PCollection of str, in place of TokenizeShards or beside it.
-
-    A PCollection has no order, so the job must shuffle documents.
-    """
+    """Is ToDocuments, SplitDocuments, FilterDocuments and TokenizeDocuments in a row."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        if not job.settings.shuffles_documents:
-            raise ValueError("a PCollection has no order to keep; set shuffle to both or documents")
+        self._to_documents = ToDocuments(job)
 
     def expand(self, texts: PCollection) -> PCollection:
-        size = size_in_bytes(self._job.settings.block_size, self._job.local)
-        blocks = texts | beam.BatchElements(size, size, element_size_fn=_weight)
-        return (blocks | RunStep(self._job, tokenize_texts))["results"]
+        job = self._job
+        documents = texts | self._to_documents | SplitDocuments(job) | FilterDocuments(job)
+        return documents | TokenizeDocuments(job)
 
 
-def _tasks(_: bytes, job: Job) -> list[Any]:
-    return read_order(job).tasks
+class _FillBlocksFn(beam.DoFn):
+    def __init__(self, block_bytes: int, ordered: bool) -> None:
+        self._arguments = block_bytes, ordered
 
+    def start_bundle(self) -> None:
+        self._filler = BlockFiller(*self._arguments)
 
-def _weight(text: str) -> int:
-    return len(text) + 64
+    def process(self, table: Any) -> Iterator[Any]:
+        return self._filler.add(table)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        return map(GlobalWindows.windowed_value, self._filler.flush())

@@ -4,16 +4,15 @@ A module's docstring is its help. Heavy imports wait until `run`, so that help i
 """
 
 import time
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from preshuffle.messages import inert
 
 if TYPE_CHECKING:
-    from pipeline.run_build import Outcome
+    from pipeline.driver import Command, Outcome
 
 Facts = Iterable[tuple[str, str]]
-NOT_RUN = "The job was written down for a later launch; nothing has run yet."
 
 
 def print_facts(heading: str, facts: Facts) -> None:
@@ -22,33 +21,32 @@ def print_facts(heading: str, facts: Facts) -> None:
         print(inert(f"  {label:14}{line}"))
 
 
-def write_files(output: str, job: Callable[[], Facts | None]) -> None:
-    """Runs a job under a progress display, then prints the facts that it returns."""
+def run_job(command: "Command[Any]", beam_args: Sequence[str]) -> "tuple[Outcome[Any], str]":
+    """Runs a command under a progress display. Returns its outcome, and how long it took."""
     from pipeline.display import show_progress
+    from pipeline.driver import run_command
 
     began = time.monotonic()
-    with show_progress():
-        facts = job()
-    if facts is None:
-        print(NOT_RUN)
-    else:
-        print_facts(f"Wrote {output} in {time.monotonic() - began:.1f} s.", facts)
+    with show_progress() as listener:
+        outcome = run_command(command, beam_args, listener)
+    if outcome.job and not outcome.run:
+        print("The job was written down for a later launch; nothing has run yet.")
+    return outcome, f"in {time.monotonic() - began:.1f} s"
 
 
-def write_dataset(output: str, job: Callable[[], "Outcome"]) -> None:
-    """Runs a job under a progress display, then sums up the dataset."""
-    from pipeline.display import show_progress
+def write_dataset(command: "Command[Any]", beam_args: Sequence[str]) -> None:
+    """Runs a command that writes a dataset, then sums the dataset up."""
     from pipeline.summary import summarize
     from preshuffle.formats.card import card_advice
+    from preshuffle.formats.manifest import read_manifest
 
-    began = time.monotonic()
-    with show_progress():
-        manifest, already_built = job()
-    if manifest is None:
-        print(NOT_RUN)
-    elif already_built:
-        print_facts(f"{output} is already built: nothing to do.", summarize(manifest))
-    else:
-        print_facts(f"Built {output} in {time.monotonic() - began:.1f} s.", summarize(manifest))
-        if advice := card_advice(output, manifest):
+    (outcome, took), name = run_job(command, beam_args), command.settings.output
+    if outcome.run:
+        print_facts(
+            f"Built {name} {took}.", summarize(manifest := read_manifest(command.output.url))
+        )
+        if advice := card_advice(name, manifest):
             print(inert(advice))
+    elif not outcome.job:
+        manifest = read_manifest(command.output.url)
+        print_facts(f"{name} is already built: nothing to do.", summarize(manifest))

@@ -5,7 +5,9 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from pipeline import flags
+from preshuffle.building.settings import WorkerSettings
 from preshuffle.messages import inert
+from preshuffle.options import options
 
 if TYPE_CHECKING:
     from preshuffle.formats.manifest import Manifest
@@ -21,20 +23,13 @@ def add_json(parser: flags.Parser) -> None:
 
 
 def add_workers(parser: flags.Parser) -> None:
-    parser.add_argument(
-        "--workers", type=_workers, metavar="N", help="Processes. Default: all usable cores."
-    )
+    (workers,) = (each for each in options(WorkerSettings) if each.name == "workers")
+    parser.add_argument(workers.flag, type=workers.convert, metavar="N", help=workers.help)
 
 
 def count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"takes a whole number from 0 up, not {text!r}")
-    return int(text)
-
-
-def _workers(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= 1024):
-        raise argparse.ArgumentTypeError(f"takes a number from 1 to 1024, not {text!r}")
     return int(text)
 
 
@@ -68,7 +63,7 @@ def print_line(line: str) -> None:
 
 
 def describe(document: "Document") -> str:
-    facts = [f"{document.file}:{document.line}"]
+    facts = [f"{document.file}:{document.line}" if document.line else document.file or "no file"]
     facts += [f"id {document.id}"] if document.id is not None else []
     facts += [f"source {document.source}"] if document.source else []
     return ", ".join(facts)

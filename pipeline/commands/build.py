@@ -28,6 +28,6 @@ def add_arguments(parser: flags.Parser) -> None:
 def run(parser: flags.Parser, arguments: Sequence[str]) -> None:
     settings, beam_args = flags.parse_job(parser, Settings, arguments)
 
-    from pipeline.run_build import run_build
+    from pipeline.driver import build_command
 
-    write_dataset(settings.output, lambda: run_build(settings, beam_args))
+    write_dataset(build_command(settings), beam_args)

@@ -10,16 +10,17 @@ examples:
 Beam's flags, such as --runner, are passed on.
 """
 
+import functools
 from collections.abc import Sequence
 
 from pipeline import flags
-from pipeline.commands import NOT_RUN, print_facts
+from pipeline.commands import asking, print_facts, run_job
 from preshuffle.interop.export.settings import ExportSettings
 
 
 def add_arguments(parser: flags.Parser) -> None:
     parser.usage = "%(prog)s DIR --format megatron|mds --output X [settings] [Beam's flags]"
-    parser.add_argument("dataset", metavar="DIR", help="The dataset's folder or URL.")
+    asking.add_dataset(parser)
     flags.add_settings(parser, ExportSettings)
 
 
@@ -27,16 +28,18 @@ def run(parser: flags.Parser, arguments: Sequence[str]) -> None:
     settings, beam_args = flags.parse_job(parser, ExportSettings, arguments)
     dataset = parser.parse_known_args(arguments)[0].dataset
 
-    from pipeline.display import show_progress
-    from pipeline.run_export import run_export
+    from pipeline.driver import Command
     from preshuffle.formats.megatron import strip_suffix
+    from preshuffle.interop.export.steps import export_output, launch_export
+    from preshuffle.interop.files import take_result
     from preshuffle.storage import shown
 
-    with show_progress():
-        job = run_export(dataset, settings, beam_args)
-    if job is None:
-        print(NOT_RUN)
+    launch, places = functools.partial(launch_export, dataset), {"the dataset": [dataset]}
+    command = Command(settings, export_output(settings), launch, other_places=places)
+    (job, ran, _), _ = run_job(command, beam_args)
+    if not (job and ran):
         return
+    take_result(job)
     if settings.format == "mds":
         output, files = shown(settings.output), f"index.json and {job.parts:,} .mds"
     else:

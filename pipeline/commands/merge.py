@@ -10,34 +10,10 @@ examples:
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
 
 from pipeline import flags
 from pipeline.commands import print_facts
-from preshuffle.errors import UsageError
-from preshuffle.options import Group, option
-
-
-@dataclass(frozen=True, kw_only=True)
-class MergeSettings(Group):
-    """Merging."""
-
-    input: tuple[str, ...] = option(
-        (), "A folder of pairs, or one pair as P, P.bin or P.idx.", metavar="PATH"
-    )
-    output_prefix: str = option("", "Write P.bin and P.idx.", metavar="P")
-    data_impl: Literal["mmap", "lazy"] = option(
-        "mmap", "The layout of the new .idx. The inputs may have either."
-    )
-    overwrite: bool = option(False, "Replace P.bin and P.idx if they exist.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.input or not all(self.input):
-            raise UsageError("--input is required: name a folder of .bin/.idx pairs")
-        if not self.output_prefix:
-            raise UsageError("--output-prefix is required: say where to write")
+from preshuffle.interop.settings import MergeSettings
 
 
 def add_arguments(parser: flags.Parser) -> None:
@@ -54,7 +30,7 @@ def run(parser: flags.Parser, arguments: Sequence[str]) -> None:
     from preshuffle.interop.merge import merge
     from preshuffle.storage import shown
 
-    pairs = merge(settings.input, settings.output_prefix, settings.data_impl, settings.overwrite)
+    pairs = merge(settings)
     output = shown(strip_suffix(settings.output_prefix))
     facts = [
         ("pairs", f"{len(pairs):,}"),

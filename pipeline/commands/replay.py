@@ -26,6 +26,8 @@ def add_arguments(parser: flags.Parser) -> None:
 def run(parser: flags.Parser, arguments: Sequence[str]) -> None:
     settings, beam_args = flags.parse_job(parser, ReplaySettings, arguments)
 
-    from pipeline.run_replay import run_replay
+    from pipeline.driver import Command
+    from preshuffle.interop.replay.launch import launch_replay
+    from preshuffle.running.datasets import DatasetOutput
 
-    write_dataset(settings.output, lambda: run_replay(settings, beam_args))
+    write_dataset(Command(settings, DatasetOutput.at(settings.output), launch_replay), beam_args)

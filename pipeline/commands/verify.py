@@ -8,11 +8,11 @@ Exits with 1 if any check fails.
 from collections.abc import Sequence
 
 from pipeline import flags
-from pipeline.commands import print_facts
+from pipeline.commands import asking, print_facts
 
 
 def add_arguments(parser: flags.Parser) -> None:
-    parser.add_argument("dataset", metavar="DIR", help="The dataset's folder or URL.")
+    asking.add_dataset(parser)
 
 
 def run(parser: flags.Parser, arguments: Sequence[str]) -> None:

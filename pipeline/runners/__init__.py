@@ -4,12 +4,12 @@ import argparse
 import importlib.util
 from collections.abc import Sequence
 
-from pipeline.flags import nearest
-from pipeline.runners.base import Graph, Places, Runner
+from pipeline.runners.base import Places, Runner, import_beam
 from pipeline.runners.local import LocalRunner
 from preshuffle.errors import UsageError
+from preshuffle.messages import nearest
 
-__all__ = ["Graph", "Places", "Runner", "choose_runner"]
+__all__ = ["Places", "Runner", "choose_runner", "import_beam"]
 
 _LOCAL = ("direct", "switchingdirect", "bundlebaseddirect", "fnapi")
 _PORTABLE = ("flink", "portable", "prism", "spark")
@@ -27,13 +27,15 @@ def choose_runner(beam_args: Sequence[str], places: Places | None = None) -> Run
     if kind in _LOCAL:
         return LocalRunner(beam_args)
     if kind in _PORTABLE:
-        from pipeline.runners.portable import PortableRunner
+        with import_beam():
+            from pipeline.runners.portable import PortableRunner
 
         return PortableRunner(kind, beam_args, places or {})
     if kind == "dataflow":
         if not _has_dataflow_client():
             raise UsageError("DataflowRunner needs Beam's client: pip install 'apache-beam[gcp]'")
-        from pipeline.runners.dataflow import DataflowRunner
+        with import_beam():
+            from pipeline.runners.dataflow import DataflowRunner
 
         return DataflowRunner(beam_args, places or {})
     if kind == "dask":
@@ -53,6 +55,6 @@ def _runner_name(beam_args: Sequence[str]) -> str:
 
 def _has_dataflow_client() -> bool:
     try:
-        return importlib.util.find_spec("google.cloud.storage") is not None
+        return importlib.util.find_spec("google.cloud.dataflow") is not None
     except ModuleNotFoundError:
         return False

@@ -1,22 +1,52 @@
 """What every runner offers."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-# Adds transforms to the root of a Beam pipeline.
-Graph = Callable[[Any], None]
+from preshuffle.running.run import Run
+
+if TYPE_CHECKING:
+    from transforms.steps import JobPipeline
+
 # Paths and URLs, by the flag that named them.
 Places = Mapping[str, Sequence[str]]
 
 
 class Runner(abc.ABC):
-    # Whether the graph runs in this process, which may then use a pool and park tables in files.
+    # Whether all workers are on this machine, and end when the run does.
     local = False
+    # Whether steps run in this process, which hands them to the pool.
+    pooled = False
 
     @abc.abstractmethod
-    def run(self, graph: Graph) -> bool:
-        """Runs the graph to its end. Returns False if it was only written down for later.
+    def new_pipeline(self, job: Run) -> "JobPipeline": ...
+
+    @abc.abstractmethod
+    def run(self, root: "JobPipeline") -> Any:
+        """Runs the graph to its end, and returns Beam's result.
 
         A step's PreshuffleError is raised here as it was raised there.
         """
+
+    def ran(self, result: Any) -> bool:
+        """Says whether the job ran, or was only written down for later."""
+        return True
+
+
+@contextlib.contextmanager
+def import_beam() -> Iterator[None]:
+    """Imports Beam, quietly. Ctrl-C waits until the block ends, since an import can swallow it."""
+    received: list[int] = []
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            usual = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+            stack.callback(signal.signal, signal.SIGINT, usual)
+        import transforms  # noqa: F401
+
+        yield
+    for number in received[:1]:
+        signal.raise_signal(number)

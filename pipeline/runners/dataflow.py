@@ -3,7 +3,7 @@
 import contextlib
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from apache_beam.internal.gcp import auth
@@ -31,17 +31,24 @@ class DataflowRunner(RemoteRunner):
             raise UsageError(f"--temp_location takes a gs:// URL, not {temp_location!r}")
         cloud.job_name = cloud.job_name or f"preshuffle-{uuid.uuid4().hex[:8]}"
 
+    @contextlib.contextmanager
+    def _submitting(self) -> Iterator[None]:
+        with super()._submitting(), contextlib.ExitStack() as stack:
+            if self._cloud.no_auth:
+                # Beam's storage client overlooks the flag, and seeks credentials for a long while.
+                usual = auth.get_service_credentials
+                stack.callback(setattr, auth, "get_service_credentials", usual)
+                auth.get_service_credentials = lambda options: None
+            yield
+
     def _prepare(self, stack: contextlib.ExitStack) -> None:
-        if self._cloud.no_auth:
-            # Beam's storage client overlooks the flag, and seeks credentials for a long while.
-            stack.callback(setattr, auth, "get_service_credentials", auth.get_service_credentials)
-            auth.get_service_credentials = lambda options: None
         if not self._options.view_as(groups.WorkerOptions).sdk_container_image:
             self._stage_package(stack)
 
-    def _job_id(self, result: Any) -> str | None:
-        if not getattr(result, "has_job", False):
-            return None
+    def ran(self, result: Any) -> bool:
+        return bool(getattr(result, "has_job", False))
+
+    def _announce(self, result: Any) -> str:
         job_id = str(result.job_id())
         page = f"dataflow/jobs/{self._cloud.region}/{job_id}?project={self._cloud.project}"
         tell(f"Follow it at https://console.cloud.google.com/{page}")

@@ -12,14 +12,20 @@ _STEP_NOTE = re.compile(r" ?\[while running '.*")
 _LONGEST_GIST = 400
 
 
-def job_error(job_id: str, state: str, reports: Sequence[str]) -> PreshuffleError:
-    """Returns the error that a step raised, if it is one of ours, or else one that sums up."""
+def step_error(reports: Sequence[str]) -> PreshuffleError | None:
+    """Returns the error that a step raised, if it is one of ours."""
     kinds = {f"{kind.__module__}.{kind.__qualname__}": kind for kind in _family(PreshuffleError)}
     for report in reports:
         for name, message in reversed(_RAISED.findall(report)):
             if name in kinds:
                 kind = UsageError if issubclass(kinds[name], UsageError) else DataError
                 return kind(_STEP_NOTE.sub("", message).strip())
+    return None
+
+
+def job_error(job_id: str, state: str, reports: Sequence[str]) -> PreshuffleError:
+    if error := step_error(reports):
+        return error
     best = next((report for report in reports if "Traceback" in report), "".join(reports[-1:]))
     reason = f": {gist(best)}" if best else ""
     return DataError(f"job {job_id} ended as {state.lower()}{reason}; the runner's logs say more")

@@ -27,7 +27,7 @@ class PortableRunner(RemoteRunner):
     def __init__(self, kind: str, beam_args: Sequence[str], places: Places) -> None:
         defaults = _FLINK_DEFAULTS if kind == "flink" else []
         super().__init__(f"{kind.title()}Runner", [*defaults, *beam_args], places)
-        portable = self._portable = self._options.view_as(groups.PortableOptions)
+        portable = self._options.view_as(groups.PortableOptions)
         if kind == "portable" and not portable.job_endpoint:
             raise UsageError("PortableRunner needs --job_endpoint HOST:PORT, its job server")
         if not portable.environment_type:
@@ -45,12 +45,15 @@ class PortableRunner(RemoteRunner):
         if portable.job_endpoint not in (None, "embed"):
             _reach(portable.job_endpoint, self._seconds_to_connect)
         if portable.environment_type == "LOOPBACK":
-            stack.callback(setattr, portable, "environment_type", "LOOPBACK")
             cache_mb = self._options.view_as(groups.WorkerOptions).max_cache_memory_usage_mb
             portable.environment_config = stack.enter_context(workers_here(cache_mb))
             portable.environment_type = "EXTERNAL"
         elif portable.environment_type == "DOCKER" and not self._has_own_image:
             self._stage_package(stack)
+
+    @property
+    def _portable(self) -> Any:
+        return self._options.view_as(groups.PortableOptions)
 
     @property
     def _has_own_image(self) -> bool:
@@ -60,7 +63,7 @@ class PortableRunner(RemoteRunner):
             or self._options.view_as(groups.WorkerOptions).sdk_container_image
         )
 
-    def _job_id(self, result: Any) -> str | None:
+    def _announce(self, result: Any) -> str:
         return str(result._job_id)
 
     def _errors(self, result: Any) -> list[str]:

@@ -10,16 +10,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import apache_beam as beam
 from apache_beam.options import pipeline_options as groups
 from apache_beam.runners.runner import PipelineState
 
-from pipeline.runners.base import Graph, Places, Runner
+from pipeline.runners.base import Places, Runner
 from pipeline.runners.failures import gist, job_error
 from pipeline.runners.wheel import write_wheel
 from preshuffle import storage
 from preshuffle.errors import DataError, PreshuffleError, UsageError
 from preshuffle.messages import inert
+from preshuffle.running.run import Run
+from transforms.steps import JobPipeline
 
 # Without a cache, which is Beam's default, each bundle fetches the plan and the census anew.
 _SIDE_INPUT_CACHE_MB = 512
@@ -50,29 +51,32 @@ class RemoteRunner(Runner):
         debug = self._options.view_as(groups.DebugOptions)
         debug.add_experiment("disable_logging_submission_environment")
 
-    def run(self, graph: Graph) -> bool:
+    def new_pipeline(self, job: Run) -> JobPipeline:
+        with _no_logs(), self._submitting():
+            return JobPipeline(options=self._options)
+
+    def run(self, root: JobPipeline) -> Any:
+        # The pipeline has a copy of its own.
+        self._options = root.options
         with _no_logs(), contextlib.ExitStack() as stack:
             with self._submitting():
                 self._prepare(stack)
-                root = beam.Pipeline(options=self._options)
-            graph(root)
-            with self._submitting():
-                result = root.run()
-            job_id = self._job_id(result)
-            if job_id is None:
-                return False
-            state = self._follow(result, job_id)
-            if state != PipelineState.DONE:
-                raise job_error(job_id, state, self._errors(result))
-        return True
+                result = root.submit()
+            if self.ran(result):
+                job_id = self._announce(result)
+                if (state := self._follow(result, job_id)) != PipelineState.DONE:
+                    raise job_error(job_id, state, self._errors(result))
+                # Takes the job's last messages, which a later wait would print.
+                result.wait_until_finish()
+        return result
 
     @abc.abstractmethod
     def _prepare(self, stack: contextlib.ExitStack) -> None:
         """Starts or writes what the job needs, for as long as `stack` lasts."""
 
     @abc.abstractmethod
-    def _job_id(self, result: Any) -> str | None:
-        """Returns None if the job was only written down."""
+    def _announce(self, result: Any) -> str:
+        """Says where to follow the job, if there is such a place, and returns its id."""
 
     @abc.abstractmethod
     def _errors(self, result: Any) -> list[str]:

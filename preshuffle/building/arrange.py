@@ -1,42 +1,29 @@
 """The steps that work on the document index: select, shuffle and pack."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preshuffle.arrays import column, offsets, with_columns
-from preshuffle.building import blocks
-from preshuffle.building.census import Census, PlacedBlock
+from preshuffle.arrays import column, conform, offsets, with_columns
+from preshuffle.building import blocks, schemas
+from preshuffle.building.blocks import BlockList, NumberedBlock
 from preshuffle.building.job import Job
 from preshuffle.formats import order, provenance
-from preshuffle.formats.manifest import OutputFile
-from preshuffle.planning import plan, schedule, selection, shuffling
-from preshuffle.planning.plan import Extent, Plan
-from preshuffle.planning.schedule import Schedule, Selection, Stream
-from preshuffle.running import progress
-from preshuffle.running.exchange import Parcel, send
-from preshuffle.running.staging import stage, staged
+from preshuffle.formats.documents import count_dropped, drop, is_kept
+from preshuffle.planning import selection, shuffling
+from preshuffle.planning.plan import Extent, Plan, lay_out, make_plan, place_spans
+from preshuffle.planning.schedule import Schedule, Selection, Stream, count_selection, make_schedule
+from preshuffle.running.counts import Counts
+from preshuffle.running.datasets import stage, staged
+from preshuffle.running.exchange import Keyed
+from preshuffle.running.run import Progress
 
-# The exchanges that these steps send to.
-BY_HASH, SELECTED, BY_KEY, SORTED, BY_BLOCK = "hash", "selected", "key", "sorted", "block"
-# A key of BY_KEY and SORTED is the stream's number times this, plus the partition.
+# The key of a stream's partition is the stream's number times this, plus the partition.
 _STREAM_KEYS = 2**32
-_TRAVELLING = ["hash_high", "hash_low", "copy", "length", "document", "block", "start"]
-
-
-@dataclass(frozen=True)
-class Fates:
-    """What became of one partition's records, and the file that lists them."""
-
-    file: OutputFile
-    kept: int
-    held_out: int
-    tokens: int
-    dropped: Counter[str]
 
 
 @dataclass(frozen=True)
@@ -46,108 +33,110 @@ class Packed:
     tokens: dict[int, int]
 
 
-def route_index(job: Job, placed: PlacedBlock, records: int) -> Iterator[Parcel]:
+def number_blocks(job: Job, receipts: Iterable[Any]) -> Iterator[Any]:
+    return blocks.list_blocks(job, receipts, ordered=not job.settings.shuffles_documents)
+
+
+def route_index(job: Job, numbered: NumberedBlock) -> Iterator[Any]:
     """Sends a block's records to the partitions of their content hashes."""
-    index = blocks.read_index(job.store, placed.block)
-    index = with_columns(
+    index = blocks.read_index(job, numbered.block)
+    index = conform(
+        schemas.NUMBERED,
         index,
-        document=placed.first_document + np.arange(len(index)),
-        block=np.full(len(index), placed.number, np.int32),
+        document=numbered.first_document + np.arange(len(index)),
+        block=np.full(len(index), numbered.number),
         start=offsets(column(index, "length"))[:-1],
     )
-    keys = order.ranges(column(index, "hash_high"), job.partitions(records))
-    yield from send(job, BY_HASH, str(placed.number), index, keys)
-    progress.report("plan", done=len(index))
+    yield Keyed(
+        index, order.ranges(column(index, "hash_high"), job.partitions(numbered.all_records))
+    )
+    yield Progress("plan", done=len(index))
 
 
-def select_documents(job: Job, partition: int, index: pa.Table) -> Iterator[Parcel | Selection]:
+def select_documents(job: Job, partition: int, index: pa.Table) -> Iterator[Any]:
     special_tokens = len(job.tokenizer.prefix) + len(job.tokenizer.suffix)
     index = selection.select(index.combine_chunks(), job.settings, special_tokens)
-    yield from send(job, SELECTED, str(partition), index, np.full(len(index), partition))
-    yield schedule.count_selection(index, job.settings)
-    progress.report("plan", done=len(index))
+    yield Keyed(conform(schemas.SELECTED, index), np.full(len(index), partition))
+    yield count_selection(index, job.settings)
+    yield Progress("plan", done=len(index))
 
 
-def make_schedule(job: Job, selections: Iterable[Selection], census: Census) -> Schedule:
-    made = schedule.make_schedule(selections, census.records, job.settings)
-    progress.report("plan", found=2 * sum(stream.documents for stream in made.streams))
-    return made
+def schedule_streams(job: Job, selections: Iterable[Selection], listed: BlockList) -> Iterator[Any]:
+    schedule = make_schedule(selections, listed.records, job.settings)
+    yield Progress("plan", found=2 * sum(stream.documents for stream in schedule.streams))
+    yield schedule
 
 
 def shuffle_documents(
-    job: Job, partition: int, index: pa.Table, agenda: Schedule
-) -> Iterator[Parcel | Fates]:
+    job: Job, partition: int, index: pa.Table, schedule: Schedule
+) -> Iterator[Any]:
     """Sends each pass of each document to the partition of its key, and lists every record."""
     # In input order, the list compresses well and is the same bytes on every attempt.
     index = index.take(np.argsort(column(index, "document"))).combine_chunks()
-    kept = selection.is_kept(index)
-    documents = index.select([*_TRAVELLING, "source", "held_out"]).filter(kept)
-    sources = selection.source_numbers(documents, list(agenda.rings)).astype(np.int16)
-    travelling = with_columns(documents.select(_TRAVELLING), source=sources)
+    kept, settings = is_kept(index), job.settings
+    documents = index.drop_columns(["file", "line", "id", "dropped", "detail"]).filter(kept)
+    sources = selection.source_numbers(documents, list(schedule.rings))
+    travelling = with_columns(documents.drop_columns("source"), source_number=sources)
     unused = kept.copy()
-    for number, passes in enumerate(shuffling.passes_by_stream(documents, agenda, job.settings)):
-        stream = agenda.streams[number]
+    for number, passes in enumerate(shuffling.passes_by_stream(documents, schedule, settings)):
+        stream = schedule.streams[number]
         unused[kept] &= passes == 0
-        lots = shuffling.keyed_copies(travelling, passes, stream, agenda, job.settings)
-        for lot, copies in enumerate(lots):
-            ranges = shuffling.partitions(copies, stream, _partitions(job, stream), job.settings)
-            sender = f"{partition}-{number}-{lot}"
-            yield from send(job, BY_KEY, sender, copies, number * _STREAM_KEYS + ranges)
-    yield _list_records(job, partition, selection.drop(index, unused, "not_sampled"))
-    progress.report("plan", done=len(index))
+        for copies in shuffling.keyed_copies(travelling, passes, stream, schedule, settings):
+            ranges = shuffling.partitions(copies, stream, _partitions(job, stream), settings)
+            yield Keyed(conform(schemas.KEYED, copies), number * _STREAM_KEYS + ranges)
+    yield from _list_records(job, partition, drop(index, unused, "not_sampled"))
+    yield Progress("plan", done=len(index))
 
 
 def _partitions(job: Job, stream: Stream) -> int:
     return job.partitions(stream.documents + stream.tokens // job.settings.stride)
 
 
-def _list_records(job: Job, partition: int, index: pa.Table) -> Fates:
-    kept, held_out = selection.is_kept(index), column(index, "held_out")
+def _list_records(job: Job, partition: int, index: pa.Table) -> Iterator[Any]:
+    """Yields a file of documents/, and counts what became of the records that have tokens."""
+    kept, held_out, lengths = is_kept(index), column(index, "held_out"), column(index, "length")
     split = pc.if_else(kept, pc.if_else(held_out, "validation", "train"), None)
     path = provenance.documents_path(partition)
     with (
         stage(job, path) as file,
         provenance.table_writer(file, provenance.DOCUMENTS_SCHEMA) as add,
     ):
-        add(with_columns(index, tokens=index["length"], split=split))
-    return Fates(
-        file=staged(path, file),
+        add(with_columns(index, tokens=lengths, split=split))
+    yield staged(path, file)
+    yield Counts(
         kept=int(kept.sum()),
         held_out=int((kept & held_out).sum()),
-        tokens=int(column(index, "length")[kept].sum()),
-        dropped=schedule.count_dropped(index),
+        tokens_in=int(lengths[kept].sum()),
+        dropped=count_dropped(index.select(["dropped"]).filter(lengths > 0)),
     )
 
 
-def sort_documents(
-    job: Job, key: int, documents: pa.Table, agenda: Schedule
-) -> Iterator[Parcel | Extent]:
+def sort_documents(job: Job, key: int, documents: pa.Table, schedule: Schedule) -> Iterator[Any]:
     """Sorts and packs one partition of a stream, as if the stream began with it."""
     number, partition = divmod(key, _STREAM_KEYS)
     ordered = shuffling.sort_by_key(documents.combine_chunks())
     suffix = len(job.tokenizer.suffix)
-    pieces, size = plan.lay_out(ordered, agenda.streams[number], job.settings, suffix)
-    yield from send(job, SORTED, str(key), pieces, np.full(len(pieces), key))
+    pieces, size = lay_out(ordered, schedule.streams[number], job.settings, suffix)
+    yield Keyed(conform(schemas.PIECES, pieces), np.full(len(pieces), key))
     whole_tokens, tokens = (int(column(table, "length").sum()) for table in (ordered, pieces))
     yield Extent(number, partition, size, whole_tokens, tokens)
-    progress.report("plan", done=2 * len(documents))
+    yield Progress("plan", done=2 * len(documents))
 
 
-def plan_rows(job: Job, extents: Iterable[Extent], agenda: Schedule) -> Plan:
-    made = plan.make_plan(extents, agenda, job.settings, job.tokenizer.highest_id)
-    progress.report("assemble", found=sum(layout.batches for layout in made.layouts.values()))
-    progress.report("write", found=sum(layout.batches for layout in made.layouts.values()))
-    return made
+def plan_rows(job: Job, extents: Iterable[Extent], schedule: Schedule) -> Iterator[Any]:
+    plan = make_plan(extents, schedule, job.settings, job.tokenizer.highest_id)
+    batches = sum(layout.batches for layout in plan.layouts.values())
+    yield from (Progress("assemble", found=batches), Progress("write", found=batches), plan)
 
 
-def pack_sequences(job: Job, key: int, pieces: pa.Table, made: Plan) -> Iterator[Parcel | Packed]:
+def pack_sequences(job: Job, key: int, pieces: pa.Table, plan: Plan) -> Iterator[Any]:
     """Sends the spans of one partition to the blocks that hold their tokens."""
     number, partition = divmod(key, _STREAM_KEYS)
-    placed = made.streams[number]
-    spans = plan.place_spans(pieces.combine_chunks(), placed, partition, job.settings)
-    yield from send(job, BY_BLOCK, str(key), spans.drop_columns("source"), column(spans, "block"))
+    placed = plan.streams[number]
+    spans = place_spans(pieces.combine_chunks(), placed, partition, job.settings)
+    yield Keyed(conform(schemas.SPANS, spans), column(spans, "block"))
     lengths = column(spans, "length")
     if placed.stream.split == "train":
-        totals = np.bincount(column(spans, "source"), lengths).astype(np.int64)
+        totals = np.bincount(column(spans, "source_number"), lengths).astype(np.int64)
         yield Packed(dict(enumerate(totals.tolist())))
-    progress.report("cut", found=int(lengths.sum()))
+    yield Progress("cut", found=int(lengths.sum()))

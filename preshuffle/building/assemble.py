@@ -1,7 +1,7 @@
 """The steps that move tokens: out of blocks, span by span, and into the rows of a part."""
 
 from collections.abc import Iterator, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
@@ -13,6 +13,7 @@ from preshuffle.arrays import (
     Tokens,
     as_lists,
     column,
+    conform,
     from_lists,
     gather,
     offsets,
@@ -21,20 +22,19 @@ from preshuffle.arrays import (
     to_bytes,
     with_columns,
 )
-from preshuffle.building import blocks
-from preshuffle.building.census import Census
-from preshuffle.building.job import DatasetRun, Job, size_in_bytes
+from preshuffle.building import blocks, schemas
+from preshuffle.building.blocks import BlockList
+from preshuffle.building.job import DatasetRun, Job
 from preshuffle.building.texts import TextPart, write_text_part
 from preshuffle.errors import DataError
 from preshuffle.formats.encoder import RowGroup, encode_batch
 from preshuffle.formats.hashing import ChecksumWriter, add_hashes, rows_hash
 from preshuffle.formats.layout import Layout, Split, token_type
 from preshuffle.planning.plan import Parts, Plan, plan_parts
-from preshuffle.running import progress
-from preshuffle.running.exchange import Parcel, send
+from preshuffle.running.exchange import Keyed
+from preshuffle.running.run import Progress
 from preshuffle.tokenizing.decoder import load_decoder
 
-BY_PART = "part"
 # Tokens cut at a time. Epochs can ask a block for many times its size.
 _CUT_TOKENS = 2**22
 
@@ -61,43 +61,41 @@ class Shape(Protocol):
 
 def parts_of(job: DatasetRun, plan: Shape) -> Parts:
     width = token_type(plan.layouts["train"].highest_id).itemsize
-    part_tokens = max(1, size_in_bytes(job.part_size, job.local) // width)
+    part_tokens = max(1, job.size_in_bytes(job.part_size) // width)
     return plan_parts(plan.layouts, part_tokens, fewest=4 * job.workers)
 
 
 def cut_spans(
-    job: Job, block: int, spans: pa.Table, census: Census, plan: Plan
-) -> Iterator[Parcel]:
-    tokens = blocks.read_tokens(job.store, census.blocks[block].block, job.token_type)
-    return send_tokens(job, block, tokens, spans, plan)
+    job: Job, block: int, spans: pa.Table, listed: BlockList, plan: Plan
+) -> Iterator[Any]:
+    tokens = blocks.read_tokens(job, listed.blocks[block].block)
+    return send_tokens(job, tokens, spans, plan)
 
 
-def send_tokens(
-    job: DatasetRun, block: int, tokens: Tokens, spans: pa.Table, plan: Shape
-) -> Iterator[Parcel]:
+def send_tokens(job: DatasetRun, tokens: Tokens, spans: pa.Table, plan: Shape) -> Iterator[Any]:
     """Sends the tokens of a block's spans to the parts that hold their rows."""
-    parts = parts_of(job, plan).holding(column(spans, "split"), column(spans, "uid"))
+    parts = parts_of(job, plan).holding(column(spans, "split_number"), column(spans, "uid"))
     # A full order, so that a retry cuts the same parcels.
     order = np.lexsort([column(spans, "position"), column(spans, "uid"), parts])
     spans, parts = spans.take(order), parts[order]
-    starts, lengths = column(spans, "start"), column(spans, "length")
-    spans = spans.drop_columns(["split", "block", "start", "length"])
-    for lot in slices_by_weight(lengths, _CUT_TOKENS):
-        cut = gather(tokens, starts[lot], lengths[lot])
-        filled = with_columns(spans[lot], tokens=as_lists(cut, lengths[lot]))
-        yield from send(job, BY_PART, f"{block}-{lot.start}", filled, parts[lot])
-        progress.report("cut", done=len(cut))
+    starts, lengths = column(spans, "span_start"), column(spans, "length")
+    schema = schemas.filled_spans(pa.from_numpy_dtype(tokens.dtype))
+    for some in slices_by_weight(lengths, _CUT_TOKENS):
+        cut = gather(tokens, starts[some], lengths[some])
+        filled = conform(schema, spans[some], token_ids=as_lists(cut, lengths[some]))
+        yield Keyed(filled, parts[some])
+        yield Progress("cut", done=len(cut))
 
 
-def assemble_part(
-    job: DatasetRun, part: int, spans: pa.Table, plan: Shape
-) -> Iterator[EncodedPart]:
+def assemble_part(job: DatasetRun, part: int, spans: pa.Table, plan: Shape) -> Iterator[Any]:
     """Puts a part's spans in their rows, and encodes the rows batch by batch."""
     parts = parts_of(job, plan)
     layout, batches = parts.batches(part)
-    tokens, lengths = from_lists(spans["tokens"])
+    tokens, lengths = from_lists(spans["token_ids"])
     order = np.lexsort([column(spans, "position"), column(spans, "uid")])
-    spans = with_columns(spans.drop_columns("tokens"), start=offsets(lengths)[:-1], length=lengths)
+    spans = with_columns(
+        spans.drop_columns("token_ids"), span_start=offsets(lengths)[:-1], length=lengths
+    )
     spans = spans.take(order)
     url = storage.join(job.scratch, "encoded", str(part))
     groups, hashes = [], []
@@ -113,7 +111,7 @@ def assemble_part(
     text = None
     if isinstance(job, Job) and job.settings.detokenized:
         text = _detokenize(job, f"{url}-text", layout, _batches(tokens, spans, layout, batches))
-    progress.report("assemble", done=len(groups))
+    yield Progress("assemble", done=len(groups))
     yield EncodedPart(
         url=url,
         checksum=writer.checksum,
@@ -136,14 +134,14 @@ def _detokenize(
 def _as_provenance(spans: pa.Table, layout: Layout) -> pa.Table:
     batches = column(spans, "uid") // layout.batch_size
     split = pa.repeat(layout.split, len(spans))
-    return with_columns(spans.drop_columns("start"), split=split, batch_idx=batches)
+    return with_columns(spans.drop_columns("span_start"), split=split, batch_idx=batches)
 
 
 def _batches(
     tokens: Tokens, spans: pa.Table, layout: Layout, batches: range
 ) -> Iterator[tuple[int, Tokens, Ints]]:
     """Takes sorted spans. Yields each batch's number, its tokens, and the length of each row."""
-    uids, starts, lengths = (column(spans, name) for name in ("uid", "start", "length"))
+    uids, starts, lengths = (column(spans, name) for name in ("uid", "span_start", "length"))
     row_starts = run_starts(uids)
     row_lengths = _row_lengths(
         uids, column(spans, "position"), lengths, row_starts, layout, batches

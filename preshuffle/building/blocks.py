@@ -1,5 +1,7 @@
-"""The token store: blocks of tokens, their indexes, and the receipts that vouch for them."""
+"""The token store: blocks of tokens and their indexes, and the list that puts them in order."""
 
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -8,103 +10,112 @@ import pyarrow as pa
 
 from preshuffle import storage
 from preshuffle.arrays import Tokens, from_bytes, to_bytes
-from preshuffle.errors import DataError
+from preshuffle.building.job import TokenJob
+from preshuffle.errors import DataError, UsageError
 from preshuffle.formats.hashing import ChecksumWriter, checksum, file_checksum
-
-# One row per record, in input order. A dropped record has a reason and no tokens.
-INDEX_SCHEMA = pa.schema(
-    {
-        "hash_high": pa.uint64(),
-        "hash_low": pa.uint64(),
-        "length": pa.int64(),
-        "file": pa.string(),
-        "line": pa.int64(),
-        "source": pa.string(),
-        "id": pa.string(),
-        "dropped": pa.string(),
-        "detail": pa.string(),
-    }
-)
+from preshuffle.running.counts import add_up, only
+from preshuffle.running.run import Progress, read_checked
 
 
 class Block(msgspec.Struct, frozen=True, array_like=True):
-    """The tokens of consecutive documents, end to end in `name`.tokens, and `name`.index."""
+    """The tokens of consecutive documents, end to end in `name`.tokens, and `name`.index.
+
+    They lie in the store if a later run can use them, and otherwise in this run's scratch folder.
+    """
 
     name: str
-    number: int
+    in_store: bool
     records: int
-    tokens: int
     tokens_checksum: str
     index_checksum: str
 
 
-class Receipt(msgspec.Struct, frozen=True, kw_only=True):
-    """Says that a task is finished, and what it read and stored."""
+class StoredBlock(msgspec.Struct, frozen=True):
+    """A block that holds the input from position `first` to `last`. None if that is not known."""
 
-    blocks: list[Block]
-    shard_checksums: list[str]
-    records_read: int
-    split_off: int
-    repaired: int
-    # Those of the fields asked for that some record has.
-    fields_found: list[str]
+    block: Block
+    first: int | None
+    last: int | None
 
 
-def write_block(store: str, name: str, number: int, tokens: list[Tokens], index: pa.Table) -> Block:
-    with storage.open_write(storage.join(store, f"{name}.tokens")) as file:
+class NumberedBlock(msgspec.Struct, frozen=True, array_like=True):
+    block: Block
+    number: int
+    first_document: int
+    all_records: int
+
+
+class BlockList(msgspec.Struct, frozen=True):
+    blocks: list[NumberedBlock]
+    records: int
+
+
+def write_block(
+    job: TokenJob, name: str, pieces: list[tuple[Tokens, pa.Table]], *, in_store: bool
+) -> Block:
+    """Takes tokens with their index rows."""
+    url = _url(job, name, in_store)
+    with storage.open_write(f"{url}.tokens") as file:
         writer = ChecksumWriter(file)
-        for piece in tokens:
-            writer.write(piece.data.cast("B"))
-    encoded = to_bytes(index)
-    storage.write(storage.join(store, f"{name}.index"), encoded)
-    count = sum(map(len, tokens))
-    return Block(name, number, len(index), count, writer.checksum, checksum(encoded))
+        for tokens, _ in pieces:
+            writer.write(tokens.data.cast("B"))
+    index = pa.concat_tables(rows for _, rows in pieces).combine_chunks()
+    storage.write(f"{url}.index", encoded := to_bytes(index))
+    return Block(name, in_store, len(index), writer.checksum, checksum(encoded))
 
 
-def read_tokens(store: str, block: Block, token_type: np.dtype[Any]) -> Tokens:
-    url = storage.join(store, f"{block.name}.tokens")
-    return np.frombuffer(read_checked(url, block.tokens_checksum), token_type)
+def read_tokens(job: TokenJob, block: Block) -> Tokens:
+    url = f"{_url(job, block.name, block.in_store)}.tokens"
+    return np.frombuffer(read_checked(url, block.tokens_checksum), job.token_type)
 
 
-def read_index(store: str, block: Block) -> pa.Table:
-    url = storage.join(store, f"{block.name}.index")
+def read_index(job: TokenJob, block: Block) -> pa.Table:
+    url = f"{_url(job, block.name, block.in_store)}.index"
     return from_bytes(read_checked(url, block.index_checksum))
 
 
-def read_checked(url: str, expected: str) -> bytes:
+def is_whole(job: TokenJob, block: Block) -> bool:
+    url = _url(job, block.name, block.in_store)
     try:
-        data = storage.read(url)
+        found = file_checksum(f"{url}.tokens"), file_checksum(f"{url}.index")
     except FileNotFoundError:
-        raise damaged_scratch(url) from None
-    if checksum(data) != expected:
-        raise damaged_scratch(url)
-    return data
+        return False
+    return found == (block.tokens_checksum, block.index_checksum)
 
 
-def damaged_scratch(url: str) -> DataError:
-    return DataError(f"the scratch file {url} was damaged or removed; run again to redo it")
+def _url(job: TokenJob, name: str, in_store: bool) -> str:
+    return storage.join(job.store, name) if in_store else storage.join(job.scratch, "blocks", name)
 
 
-def write_receipt(url: str, receipt: Receipt) -> None:
-    body = msgspec.json.encode(receipt)
-    storage.write(url, checksum(body).encode(), b"\n", body)
-
-
-def find_receipt(url: str, store: str) -> Receipt | None:
-    """Returns the receipt if it, and every file that it names, is there and undamaged."""
-    try:
-        expected, _, body = storage.read(url).partition(b"\n")
-        if checksum(body).encode() != expected:
-            return None
-        receipt = msgspec.json.decode(body, type=Receipt)
-        whole = all(
-            file_checksum(storage.join(store, f"{block.name}.{kind}")) == expected_checksum
-            for block in receipt.blocks
-            for kind, expected_checksum in [
-                ("tokens", block.tokens_checksum),
-                ("index", block.index_checksum),
-            ]
+def list_blocks(job: TokenJob, receipts: Iterable[Any], ordered: bool = True) -> Iterator[Any]:
+    """Numbers all blocks and records in input order, which may be unclear unless `ordered`."""
+    receipts = list(receipts)
+    stored = only(StoredBlock, receipts)
+    stored.sort(key=lambda each: (each.first is None, each.first, each.block.name))
+    if ordered and not all(
+        None not in (a.last, b.first) and a.last < b.first  # type: ignore[operator]
+        for a, b in itertools.pairwise(stored)
+    ):
+        raise UsageError(
+            "a step has cut tables of documents apart or dropped their input_position, so the "
+            "input order is lost; hand on whole tables, or set shuffle to both or documents"
         )
-    except FileNotFoundError:
-        return None
-    return receipt if whole else None
+    firsts = [0, *itertools.accumulate(each.block.records for each in stored)]
+    if not firsts[-1]:
+        raise DataError("the input holds no documents; check --input")
+    counts, labels = add_up(receipts), job.labels
+    for flag, path, found in [
+        ("--source-field", labels.source_field, counts.with_source),
+        ("--id-field", labels.id_field, counts.with_id),
+    ]:
+        if path and counts.records_read and not found:
+            raise DataError(f"no record has the field {path!r}; check {flag}")
+    yield Progress("plan", found=3 * firsts[-1])
+    numbered = [
+        NumberedBlock(each.block, n, firsts[n], firsts[-1]) for n, each in enumerate(stored)
+    ]
+    yield BlockList(numbered, firsts[-1])
+
+
+def each_block(job: TokenJob, listed: BlockList) -> list[NumberedBlock]:
+    return listed.blocks

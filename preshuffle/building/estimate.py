@@ -1,5 +1,8 @@
-"""Sizes up a build from a sample of its input."""
+"""Sizes up a build from a sample of its input, and refuses one that cannot fit on the disk."""
 
+import os
+import shutil
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -7,15 +10,21 @@ import numpy as np
 import pyarrow as pa
 import zstandard
 
+from preshuffle import storage
 from preshuffle.arrays import Tokens, column, with_columns
-from preshuffle.building.blocks import INDEX_SCHEMA
-from preshuffle.building.job import Job
-from preshuffle.building.lots import Lot, open_shard
-from preshuffle.building.pretokenized import index_documents
+from preshuffle.building.documents import open_shard, read_split_filter
+from preshuffle.building.job import Job, TokenJob
+from preshuffle.building.pretokenized import index_pair
+from preshuffle.building.schemas import INDEX
+from preshuffle.building.tokenize import tokenize_table
+from preshuffle.errors import DataError
+from preshuffle.formats.documents import is_kept
+from preshuffle.messages import amount
 from preshuffle.planning import mixing
 from preshuffle.planning.mixing import Ring
 from preshuffle.planning.schedule import fewest_rows
-from preshuffle.planning.selection import is_kept, select
+from preshuffle.planning.selection import select
+from preshuffle.reading.documents import Parsed
 from preshuffle.reading.pairs import PairReader, holds_tokens, is_pair_file
 from preshuffle.reading.records import Records
 from preshuffle.reading.shards import Shard
@@ -25,6 +34,10 @@ _PROBES = 8
 # share of that which is tokenized.
 _SCANNED_BYTES = 64 * 2**20
 _TOKENIZED_BYTES = 4 * 2**20
+# No ordinary text gives more bytes of tokens than this for a stored byte.
+_MOST_TOKEN_BYTES_PER_BYTE = 50
+# A sample can be off. "Cannot fit" means: not even if the corpus is this much smaller.
+_DOUBT = 0.75
 
 
 @dataclass(frozen=True)
@@ -47,10 +60,12 @@ class Sample:
         return len(zstandard.compress(self.tokens.tobytes(), 1)) / max(self.tokens.nbytes, 1)
 
 
-def take_sample(job: Job, shards: Sequence[Shard]) -> Sample:
+def take_sample(job: TokenJob, shards: Sequence[Shard]) -> Sample:
     texts = [shard for shard in shards if not is_pair_file(shard.url, job.settings)]
     bins = [s for s in shards if is_pair_file(s.url, job.settings) and holds_tokens(s.url)]
-    samples = [_sample_texts(job, texts)] if texts else []
+    nothing = with_columns(INDEX.empty_table(), scale=np.zeros(0))
+    samples = [Sample(0, nothing, np.zeros(0, job.token_type))]
+    samples += _sample_texts(job, texts) if texts else []
     for source in sorted({shard.source for shard in bins}):
         samples += _sample_pairs(job, [shard for shard in bins if shard.source == source])
     return Sample(
@@ -60,7 +75,7 @@ def take_sample(job: Job, shards: Sequence[Shard]) -> Sample:
     )
 
 
-def _sample_pairs(job: Job, bins: Sequence[Shard]) -> Iterator[Sample]:
+def _sample_pairs(job: TokenJob, bins: Sequence[Shard]) -> Iterator[Sample]:
     """Lets the start of a .bin stand for it and for those that follow, up to the next probe."""
     stride = -(-len(bins) // _PROBES)
     for first in range(0, len(bins), stride):
@@ -68,22 +83,16 @@ def _sample_pairs(job: Job, bins: Sequence[Shard]) -> Iterator[Sample]:
         shard = max(group, key=lambda each: each.size)
         piece = next(iter(PairReader(shard.url, shard.name, job.settings)), None)
         if piece is None:
-            yield _sample_nothing(job)
             continue
         records = piece.parse()
-        ids, index = index_documents(job, records, shard)
+        ids, index = index_pair(job, shard, records, [])
         scale = sum(each.size for each in group) / max(records.tokens.nbytes, 1)
         index = with_columns(index, scale=np.full(len(index), max(1.0, scale)))
         yield Sample(records.tokens.nbytes, index, ids)
 
 
-def _sample_nothing(job: Job) -> Sample:
-    index = with_columns(INDEX_SCHEMA.empty_table(), scale=np.zeros(0))
-    return Sample(0, index, np.zeros(0, job.token_type))
-
-
-def _sample_texts(job: Job, shards: Sequence[Shard]) -> Sample:
-    """Cuts the shards into stretches of about equal size, and samples the start of each.
+def _sample_texts(job: TokenJob, shards: Sequence[Shard]) -> list[Sample]:
+    """Cuts the shards into groups of about equal size, and samples the start of each.
 
     A compressed shard cannot be entered in the middle, so a large, sorted one misleads this.
     """
@@ -92,26 +101,25 @@ def _sample_texts(job: Job, shards: Sequence[Shard]) -> Sample:
     new_source = [n for n in range(1, len(shards)) if shards[n].source != shards[n - 1].source]
     firsts = sorted({*evenly.tolist(), *new_source[: 32 * _PROBES]})
     stride = max(1, int(min(ends[-1], _SCANNED_BYTES)) // _TOKENIZED_BYTES)
-    read, indexes, tokens = 0, [], []
+    samples = []
     for first, end in zip(firsts, [*firsts[1:], len(shards)], strict=True):
-        lot, stored, seen, taken = Lot(job), 0, 0, 0
+        parsed, stored, seen, taken = [], 0, 0, 0
         for shard, records, stored in _scan(job, shards[first:end]):
             some = _every(stride, records)
-            lot.add(some, shard.name, shard.source)
+            parsed.append(Parsed(shard.name, shard.source, some))
             seen, taken = seen + sum(map(len, records.texts)), taken + sum(map(len, some.texts))
             if max(stored, seen // 8) >= _SCANNED_BYTES // len(firsts):
                 break
-        ids, index = lot.encode()
+        if not parsed:
+            continue
+        ids, index = tokenize_table(job, read_split_filter(job, parsed, []))
         unread = max(1.0, sum(shard.size for shard in shards[first:end]) / max(stored, 1))
-        indexes.append(
-            with_columns(index, scale=np.full(len(index), unread * seen / max(taken, 1)))
-        )
-        tokens.append(ids)
-        read += stored
-    return Sample(read, pa.concat_tables(indexes), np.concatenate(tokens))
+        index = with_columns(index, scale=np.full(len(index), unread * seen / max(taken, 1)))
+        samples.append(Sample(stored, index, ids))
+    return samples
 
 
-def _scan(job: Job, shards: Sequence[Shard]) -> Iterator[tuple[Shard, Records, int]]:
+def _scan(job: TokenJob, shards: Sequence[Shard]) -> Iterator[tuple[Shard, Records, int]]:
     """Yields records, with the stored bytes read so far."""
     stored = 0
     for shard in shards:
@@ -170,3 +178,34 @@ def forecast(sample: Sample, job: Job) -> Forecast:
     row_bytes = batches * settings.batch_size * row_tokens * job.token_type.itemsize
     epochs = batches / max(rows // settings.batch_size, 1)
     return Forecast(documents, tokens, batches, epochs, int(row_bytes), quotas, passes, unseen)
+
+
+def refuse_full_disk(job: TokenJob, shards: Sequence[Shard]) -> None:
+    """Raises DataError if the scratch files or the dataset clearly cannot fit on a local disk."""
+    places = {
+        url: storage.nearest_existing(url)
+        for url in (job.scratch, job.store, job.output.folder)
+        if storage.is_local(url)
+    }
+    devices = {url: os.stat(folder).st_dev for url, folder in places.items()}
+    free = {url: shutil.disk_usage(folder).free for url, folder in places.items()}
+    most = 2 * _MOST_TOKEN_BYTES_PER_BYTE * sum(shard.size for shard in shards)
+    if all(most <= space for space in free.values()):
+        return
+    sample = take_sample(job, shards)
+    blocks = max(0, sample.store_bytes - sum(storage.sizes(job.store).values()))
+    later = {job.output.folder: sample.store_bytes}
+    if isinstance(job, Job):
+        # The tokens in transit are gone by the time that the chunks are written.
+        rows = forecast(sample, job).row_bytes
+        later = {job.scratch: rows, job.output.folder: int(rows * sample.compression)}
+    for place, size in later.items():
+        needs = Counter[int | None]({devices.get(job.store): blocks})
+        needs[devices.get(place)] += size
+        for url, device in devices.items():
+            if _DOUBT * needs[device] > free[url]:
+                raise DataError(
+                    f"this build needs about {amount(needs[device], 'B')} on the disk of "
+                    f"{places[url]}, which has {amount(free[url], 'B')} free; set --work-dir or "
+                    "--output to a larger disk"
+                )

@@ -1,110 +1,182 @@
-"""The last step: draws up the manifest, publishes the dataset and clears the scratch files."""
+"""The last step of a build: settles the accounts, draws up the manifest and publishes."""
 
 import importlib.metadata
 import platform
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from preshuffle import options, storage
-from preshuffle.building import accounts
-from preshuffle.building.arrange import Fates, Packed
+from preshuffle.building.arrange import Packed
+from preshuffle.building.blocks import StoredBlock
+from preshuffle.building.documents import ShardsRead
 from preshuffle.building.job import DatasetRun, Job
-from preshuffle.building.launch import Order, read_order
 from preshuffle.building.settings import DATA_GROUPS
-from preshuffle.building.tokenize import Tokenized
 from preshuffle.building.write import WrittenChunk
 from preshuffle.formats.hashing import add_hashes
-from preshuffle.formats.layout import TOKENIZER_FOLDER, Split
-from preshuffle.formats.manifest import InputFile, Manifest, SplitSummary
+from preshuffle.formats.layout import TOKENIZER_FOLDER, Layout
+from preshuffle.formats.manifest import (
+    Accounts,
+    InputFile,
+    Manifest,
+    OutputFile,
+    SourceSummary,
+    SplitSummary,
+    TokenAccounts,
+    require_balance,
+)
 from preshuffle.planning.plan import Plan
 from preshuffle.planning.schedule import Schedule
-from preshuffle.running import publish
-from preshuffle.running.staging import stage_bytes
+from preshuffle.planning.settings import RecipeSettings
+from preshuffle.reading.shards import Shard
+from preshuffle.running.counts import Counts, add_up, only
+from preshuffle.running.datasets import replacement, stage, staged
+from preshuffle.running.output import Journal
+from preshuffle.running.run import conclude
+from preshuffle.running.tasks import read_tasks
 
-T = TypeVar("T")
 _LIBRARIES = (
     "preshuffle apache-beam gigatoken numpy pyarrow tokenizers tokie transformers zstandard"
 )
 
 
-def finish(job: Job, reports: Iterable[Any], schedule: Schedule, plan: Plan) -> str:
-    """Takes the reports of all earlier steps, mixed together, and returns the dataset's URL."""
-    return conclude(job, lambda: _draw_up(job, list(reports), schedule, plan))
+def finish(job: Job, reports: Iterable[Any], schedule: Schedule, plan: Plan) -> Iterator[Any]:
+    """Takes the reports of all earlier steps, mixed together, and yields the dataset's URL."""
+    reports = list(reports)
+    yield (changes := _count_own_steps(reports))
+    yield conclude(job, lambda: _draw_up(job, [*reports, changes], schedule, plan))
 
 
-def conclude(job: DatasetRun, draw_up: Callable[[], Manifest]) -> str:
-    """Publishes the dataset, unless an earlier attempt has, and returns its URL."""
-    if not publish.resume(job.output, job.run_id):
-        publish.publish(job, draw_up())
-    publish.clear_scratch(job.output, job.runs)
-    return job.output
+def _count_own_steps(reports: Sequence[Any]) -> Counts:
+    """Counts the rows that a user's steps removed or added, on balance, before tokenizing."""
+    blocks, counts = [each.block for each in only(StoredBlock, reports)], add_up(reports)
+    if all(block.in_store for block in blocks):
+        return Counts()
+    gain = sum(block.records for block in blocks) - counts.records_read - counts.split_off
+    return Counts(split_off=max(gain, 0), dropped={"removed": max(-gain, 0)})
 
 
-def _only(kind: type[T], reports: Sequence[Any]) -> list[T]:
-    return [report for report in reports if isinstance(report, kind)]
-
-
-def _draw_up(job: Job, reports: Sequence[Any], schedule: Schedule, plan: Plan) -> Manifest:
-    tasks, fates = _only(Tokenized, reports), _only(Fates, reports)
-    packed, chunks = _only(Packed, reports), _only(WrittenChunk, reports)
-    splits = {split: _summarize_split(split, chunks, plan) for split in plan.layouts}
-    receipts, written = [task.receipt for task in tasks], sum(chunk.tokens for chunk in chunks)
-    tokenizer = f"{TOKENIZER_FOLDER}/{job.tokenizer.file}"
-    files = [
-        *(file for chunk in chunks for file in chunk.files),
-        *(each.file for each in fates),
-        stage_bytes(job, tokenizer, storage.read(job.tokenizer_url)),
-    ]
-    order = read_order(job)
-    return Manifest(
-        build_id=job.run_id,
-        content_hash=splits["train"].content_hash,
-        splits=splits,
-        accounts=accounts.balance(job.settings, receipts, fates, packed, plan, written),
-        sources=accounts.summarize_sources(job.settings, schedule, packed),
+def _draw_up(job: Job, reports: Sequence[Any], schedule: Schedule, plan: Plan) -> Journal:
+    counts, packed = add_up(reports), only(Packed, reports)
+    epochs = {
+        layout: [p.first_uid for p in plan.streams if p.stream.split == split and p.written]
+        for split, layout in plan.layouts.items()
+    }
+    with stage(job, path := f"{TOKENIZER_FOLDER}/{job.tokenizer.file}") as tokenizer:
+        tokenizer.write(storage.read(job.tokenizer_url))
+    tasks = read_tasks(job)
+    checksums = {
+        number: digest
+        for read in only(ShardsRead, reports)
+        for number, digest in enumerate(read.checksums, read.first_shard)
+    }
+    # A pipeline of the user's own need not read the input that the settings name.
+    unread = [shard.name for number, shard in enumerate(tasks.shards) if number not in checksums]
+    return stage_dataset(
+        job,
+        [*reports, staged(path, tokenizer)],
+        epochs,
+        [(shard, checksums[n]) for n, shard in enumerate(tasks.shards) if n in checksums],
+        accounts=Accounts(
+            documents=counts.documents, tokens=_count_tokens(job.settings, counts, packed, plan)
+        ),
+        sources=_summarize_sources(job.settings, schedule, packed),
         settings=options.values(job.settings, *DATA_GROUPS),
         tokenizer=job.tokenizer,
         filters_checksum=job.filters_checksum,
-        libraries=library_versions(),
-        files=sorted(files, key=lambda file: file.path),
-        inputs=_inputs(order, tasks),
-        passed_over=order.passed_over,
+        passed_over=[*tasks.passed_over, *unread],
     )
 
 
-def _summarize_split(split: Split, chunks: Sequence[WrittenChunk], plan: Plan) -> SplitSummary:
-    layout = plan.layouts[split]
-    chunks = [chunk for chunk in chunks if chunk.split == split]
-    streams = [each for each in plan.streams if each.stream.split == split and each.written]
-    return SplitSummary(
-        layout=layout,
-        batches=layout.batches,
-        tokens=sum(chunk.tokens for chunk in chunks),
-        content_hash=add_hashes(chunk.content_hash for chunk in chunks),
-        epoch_first_batches=[each.first_uid // layout.batch_size for each in streams],
-    )
+def stage_dataset(
+    job: DatasetRun,
+    reports: Sequence[Any],
+    epochs: dict[Layout, list[int]],
+    inputs: Iterable[tuple[Shard, str]],
+    **fields: Any,
+) -> Journal:
+    """Stages the manifest of the chunks and files among `reports`, with its other `fields`.
 
-
-def _inputs(order: Order, tasks: Sequence[Tokenized]) -> list[InputFile]:
-    checksums = {
-        task.first_shard + position: digest
-        for task in tasks
-        for position, digest in enumerate(task.receipt.shard_checksums)
-    }
-    return [
-        InputFile(
-            name=shard.name,
-            url=storage.shown(shard.url),
-            size=shard.size,
-            version=shard.version,
-            source=shard.source,
-            checksum=checksums[number],
+    `epochs` has the first uid of each epoch of each split, and `inputs` come with their checksums.
+    """
+    require_balance(fields["accounts"])
+    chunks = only(WrittenChunk, reports)
+    splits = {
+        layout.split: SplitSummary(
+            layout=layout,
+            batches=layout.batches,
+            tokens=sum(each.tokens for each in chunks if each.split == layout.split),
+            content_hash=add_hashes(c.content_hash for c in chunks if c.split == layout.split),
+            epoch_first_batches=[uid // layout.batch_size for uid in first_uids],
         )
-        for number, shard in enumerate(order.shards)
-    ]
+        for layout, first_uids in epochs.items()
+    }
+    files = [*only(OutputFile, reports), *(file for chunk in chunks for file in chunk.files)]
+    manifest = Manifest(
+        build_id=job.run_id,
+        content_hash=splits["train"].content_hash,
+        splits=splits,
+        libraries=_library_versions(),
+        files=sorted(files, key=lambda file: file.path),
+        inputs=[_describe(shard, checksum) for shard, checksum in inputs],
+        **fields,
+    )
+    return replacement(job, manifest, job.replaces)
 
 
-def library_versions() -> dict[str, str]:
+def _count_tokens(
+    settings: RecipeSettings, counts: Counts, packed: Sequence[Packed], plan: Plan
+) -> TokenAccounts:
+    """What was written is counted in the chunks; every other figure comes from an earlier step."""
+    shared = settings.row_length - settings.stride
+    streams = [placed for placed in plan.streams if placed.written]
+    if settings.packing == "concat":
+        used = sum(placed.written * settings.stride + shared for placed in streams)
+    else:
+        used = sum(sum(each.tokens.values()) for each in packed)
+        used += sum(p.stream.tokens for p in streams if p.stream.split == "validation")
+    return TokenAccounts(
+        tokens_in=counts.tokens_in,
+        repeated=plan.whole_tokens - counts.tokens_in,
+        overlap=sum((placed.written - 1) * shared for placed in streams),
+        written=counts.tokens_written,
+        left_over=sum(placed.stream.tokens for placed in plan.streams) - used,
+        cut_off=plan.whole_tokens - plan.tokens,
+    )
+
+
+def _summarize_sources(
+    settings: RecipeSettings, schedule: Schedule, packed: Sequence[Packed]
+) -> dict[str, SourceSummary]:
+    written = sum((Counter(each.tokens) for each in packed), Counter[int]())
+    new_share = settings.stride / settings.row_length
+    return {
+        name: SourceSummary(
+            documents=int(ring.documents.sum()),
+            tokens=ring.size,
+            written=written[number],
+            asked_share=float(
+                settings.weights.get(name, schedule.quotas[name] / sum(schedule.quotas.values()))
+            ),
+            achieved_share=written[number] / written.total(),
+            passes=round(written[number] * new_share / ring.size, 4),
+        )
+        for number, (name, ring) in enumerate(schedule.rings.items())
+    }
+
+
+def _describe(shard: Shard, checksum: str) -> InputFile:
+    return InputFile(
+        name=shard.name,
+        url=storage.shown(shard.url),
+        size=shard.size,
+        version=shard.version,
+        source=shard.source,
+        checksum=checksum,
+    )
+
+
+def _library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES.split():
         for found in importlib.metadata.distributions(name=name):

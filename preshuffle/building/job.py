@@ -1,4 +1,4 @@
-"""What every step knows: the settings, the tokenizer and where files go."""
+"""What the steps know. Each kind of job adds what the steps after those of its base need."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,42 +6,55 @@ from typing import Any
 import numpy as np
 
 from preshuffle import storage
-from preshuffle.building.settings import Settings
-from preshuffle.formats.layout import SCRATCH_FOLDER, token_type
+from preshuffle.building.settings import Settings, TextSettings, TokenSettings
+from preshuffle.filtering.filters import Filters, load_filters
+from preshuffle.formats.layout import token_type
 from preshuffle.formats.manifest import TokenizerSpec
+from preshuffle.reading.settings import LabelSettings, ReadSettings
+from preshuffle.reading.shards import Shard
 from preshuffle.running.run import Run
 
-_MIB = 2**20
-# The two folders that builds make in a work folder.
-STORES_FOLDER, RUNS_FOLDER = "preshuffle-tokens", "preshuffle-runs"
-
 
 @dataclass(frozen=True, kw_only=True)
-class DatasetRun(Run):
-    """A run that assembles spans into a dataset and publishes it, wherever they come from."""
+class TextJob(Run):
+    """Reads, splits and filters documents."""
 
-    output: str
-    # The build_id of the dataset that this run may replace.
-    replaces: str | None
-    part_size: float | None
+    settings: TextSettings
 
     @property
-    def staging(self) -> str:
-        return staging_folder(self.output, self.run_id)
+    def labels(self) -> LabelSettings:
+        return self.settings if isinstance(self.settings, LabelSettings) else _NO_LABELS
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The fields that the settings name, other than the text."""
+        named = [self.labels.source_field, self.labels.id_field]
+        named += [condition.field for condition in self.settings.field_conditions()]
+        return tuple(sorted(set(filter(None, named))))
+
+    @property
+    def block_bytes(self) -> int:
+        return self.size_in_bytes(self.settings.block_size)
+
+    @property
+    def filters_url(self) -> str:
+        return storage.join(self.scratch, "filters")
+
+    @property
+    def filters(self) -> Filters:
+        return load_filters(self.settings, self.filters_url)
+
+    def read_settings(self, shard: Shard) -> ReadSettings:
+        return self.settings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(DatasetRun):
-    """A prepared build.
+class TokenJob(TextJob):
+    """Tokenizes documents into blocks."""
 
-    Get one from `pipeline.prepare` and hand it to the transforms; its fields are not public.
-    """
-
-    settings: Settings
+    settings: TokenSettings
     tokenizer: TokenizerSpec
-    # Of what the filters took from files: evaluation texts, the code of a user's function.
-    filters_checksum: str
-    # Blocks and receipts, which later builds may reuse.
+    # Blocks and receipts, which later runs may reuse.
     store: str
 
     @property
@@ -49,12 +62,29 @@ class Job(DatasetRun):
         return storage.join(self.scratch, self.tokenizer.file)
 
     @property
-    def filters_url(self) -> str:
-        return storage.join(self.scratch, "filters")
-
-    @property
     def token_type(self) -> np.dtype[Any]:
         return token_type(self.tokenizer.highest_id)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetRun(Run):
+    """Assembles spans into a dataset and publishes it, wherever they come from."""
+
+    # The build_id of the dataset that this run may replace.
+    replaces: str | None
+    part_size: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(TokenJob, DatasetRun):
+    """A prepared build.
+
+    Get one from `pipeline.prepare` and hand it to the transforms; its fields are not public.
+    """
+
+    settings: Settings
+    # Of what the filters took from files: evaluation texts, the code of a user's function.
+    filters_checksum: str
 
     def partitions(self, index_rows: int) -> int:
         """Chooses in how many pieces to handle a table of documents or spans."""
@@ -63,11 +93,4 @@ class Job(DatasetRun):
         return self.settings.partitions or max(enough_to_share, -(-index_rows // rows_each))
 
 
-def size_in_bytes(mebibytes: float | None, local: bool) -> int:
-    """Sizes a block or a part. Parcels number blocks x parts, so a cluster takes larger ones."""
-    return int((mebibytes or (32 if local else 256)) * _MIB)
-
-
-def staging_folder(output: str, run_id: str) -> str:
-    """Where a dataset's files wait until all of them are written."""
-    return storage.join(output, SCRATCH_FOLDER, "staging", run_id)
+_NO_LABELS = LabelSettings()

@@ -6,19 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
 from preshuffle import options
 from preshuffle.arrays import Keys, Tokens, offsets
-from preshuffle.building.blocks import INDEX_SCHEMA
-from preshuffle.building.job import Job
-from preshuffle.building.settings import LabelSettings, Settings
+from preshuffle.building.job import TokenJob
+from preshuffle.building.schemas import INDEX
+from preshuffle.building.settings import Settings
 from preshuffle.errors import UsageError
 from preshuffle.filtering.settings import FilterSettings
+from preshuffle.formats.hashing import content_hashes
 from preshuffle.messages import error_at
 from preshuffle.reading.pairs import TokenRecords, is_pair_file
-from preshuffle.reading.settings import ReadSettings
+from preshuffle.reading.settings import LabelSettings, ReadSettings
 from preshuffle.reading.shards import Shard
+from preshuffle.running.counts import Counts
 
 # Texts are hashed with seed 0, so that none has the hash of the ids that its bytes spell.
 _SEED = 1
@@ -44,12 +45,24 @@ def refuse_text_settings(settings: Settings, shards: Sequence[Shard]) -> None:
             )
 
 
-def index_documents(job: Job, records: TokenRecords, shard: Shard) -> tuple[Tokens, pa.Table]:
-    """Returns the tokens in the dataset's integer type, and an index row for every document."""
+def refuse_pairs(read: ReadSettings, shards: Sequence[Shard]) -> None:
+    for shard in shards:
+        if is_pair_file(shard.url, read):
+            raise UsageError(f"{shard.name} holds token ids, not text; read it with TokenizeShards")
+
+
+def index_pair(
+    job: TokenJob, shard: Shard, records: TokenRecords, counts: list[Counts]
+) -> tuple[Tokens, pa.Table]:
+    """Returns the tokens in the dataset's integer type, and an index row for every document.
+
+    Adds to `counts`.
+    """
     _check_ids(job, records, shard)
     _check_ends(job, records, shard)
     count = len(records.lengths)
-    high, low = _content_hashes(records).T
+    counts.append(Counts(records_read=count))
+    high, low = _content_hashes(records)
     index = {
         "hash_high": high,
         "hash_low": low,
@@ -61,10 +74,10 @@ def index_documents(job: Job, records: TokenRecords, shard: Shard) -> tuple[Toke
         "dropped": pc.if_else(records.lengths == 0, "no_tokens", None),
         "detail": pa.nulls(count, pa.string()),
     }
-    return records.tokens.astype(job.token_type), pa.table(index, schema=INDEX_SCHEMA)
+    return records.tokens.astype(job.token_type), pa.table(index, schema=INDEX)
 
 
-def _check_ids(job: Job, records: TokenRecords, shard: Shard) -> None:
+def _check_ids(job: TokenJob, records: TokenRecords, shard: Shard) -> None:
     tokens, highest = records.tokens, job.tokenizer.highest_id
     if tokens.min(initial=0) < 0 or int(tokens.max(initial=0)) > highest:
         at = int(np.argmin(tokens) if tokens.min() < 0 else np.argmax(tokens))
@@ -76,7 +89,7 @@ def _check_ids(job: Job, records: TokenRecords, shard: Shard) -> None:
         raise error_at(shard.name, records.line + document, problem, unit="document")
 
 
-def _check_ends(job: Job, records: TokenRecords, shard: Shard) -> None:
+def _check_ends(job: TokenJob, records: TokenRecords, shard: Shard) -> None:
     """Nothing is added to a pair, so a token that was asked for by name must be there."""
     bounds, full = offsets(records.lengths), records.lengths > 0
     for flag, name, ids, places in [
@@ -92,5 +105,4 @@ def _content_hashes(records: TokenRecords) -> Keys:
     """Returns the halves of each document's XXH3-128, over its ids as little-endian uint32."""
     data = records.tokens.astype("<u4").view(np.uint8).data
     bounds = itertools.pairwise((4 * offsets(records.lengths)).tolist())
-    digests = b"".join(xxhash.xxh3_128_digest(data[start:end], _SEED) for start, end in bounds)
-    return np.frombuffer(digests, ">u8").astype(np.uint64).reshape(-1, 2)
+    return content_hashes((data[start:end] for start, end in bounds), _SEED)

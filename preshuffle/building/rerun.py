@@ -1,71 +1,42 @@
-"""Decides whether a build may write to its output, and whether it has anything to do."""
+"""Decides whether a dataset may be written to its output, and whether it is there already."""
 
-import contextlib
-import fcntl
-import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from preshuffle import options, storage
 from preshuffle.building.settings import DATA_GROUPS, Settings
-from preshuffle.errors import DataError, UsageError
+from preshuffle.errors import UsageError
 from preshuffle.formats.hashing import file_checksum
-from preshuffle.formats.layout import DETOKENIZED_FOLDER, OWN_PATH
-from preshuffle.formats.manifest import InputFile, Manifest, TokenizerSpec
+from preshuffle.formats.layout import DETOKENIZED_FOLDER
+from preshuffle.formats.manifest import InputFile, Manifest, TokenizerSpec, find_manifest
 from preshuffle.reading.shards import Shard
+from preshuffle.running.datasets import refuse_foreign_files
+from preshuffle.running.run import Run, clear_scratch
 
 
-@contextlib.contextmanager
-def lock_output(output: str) -> Iterator[None]:
-    """Keeps other builds out of a local output. The lock goes with the process that holds it."""
-    if not output:
-        raise UsageError("--output is required: say where to write")
-    if not storage.is_local(output):
-        yield
-        return
-    output = storage.absolute(output)
-    if os.path.isfile(output):
-        raise UsageError(f"--output {output} is a file; name a folder")
-    existed = os.path.exists(output)
-    os.makedirs(output, exist_ok=True)
-    descriptor = os.open(output, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            existed = True
-            raise DataError(f"another build is writing to {output}; wait for it to end") from None
-        except OSError:
-            pass  # Some network file systems cannot lock a folder. Publishing checks again.
-        yield
-    finally:
-        if not existed and not os.listdir(output):
-            os.rmdir(output)
-        os.close(descriptor)
+class _Destination(Protocol):
+    @property
+    def output(self) -> str: ...
+    @property
+    def overwrite(self) -> bool: ...
 
 
-def refuse_foreign_files(output: str, old: Manifest | None) -> None:
-    """Refuses an output in which the dataset would replace, or be mixed with, others' files."""
-    ours = {file.path for file in old.files} if old else set()
-    for folder, pattern in OWN_PATH.items():
-        _refuse_unusable(output, storage.join(output, folder))
-        for name in storage.sizes(storage.join(output, folder)):
-            if pattern.fullmatch(name) and f"{folder}/{name}" not in ours:
-                raise UsageError(
-                    f"{storage.join(output, folder, name)} is listed in no manifest.json here, so "
-                    "it may be someone's data; move or delete it, or choose another --output"
-                )
+def find_dataset(
+    run: Run, settings: _Destination, difference: Callable[[Manifest], str | None]
+) -> tuple[Manifest | None, bool]:
+    """Returns any dataset in the output, and whether it is the one asked for or is to be replaced.
 
-
-def _refuse_unusable(output: str, folder: str) -> None:
-    """Publishing renames files into `folder`, and must not fail halfway."""
-    if not (storage.is_local(folder) and os.path.lexists(folder)):
-        return
-    if not os.path.isdir(folder) or os.stat(folder).st_dev != os.stat(output).st_dev:
-        raise UsageError(
-            f"{folder} must be a folder on the same disk as {output}; move it away or choose "
-            "another --output"
-        )
+    `difference` says why a dataset is not the one asked for.
+    """
+    old = find_manifest(run.output.folder)
+    refuse_foreign_files(run.output.folder, old)
+    if old is None or settings.overwrite:
+        return old, False
+    if reason := difference(old):
+        raise UsageError(f"{settings.output} {reason}; pass --overwrite to replace it")
+    if storage.is_local(run.output.folder):
+        clear_scratch(run)
+    return old, True
 
 
 def refuse_missing_texts(settings: Settings, old: Manifest) -> None:
@@ -77,16 +48,15 @@ def refuse_missing_texts(settings: Settings, old: Manifest) -> None:
 
 
 def difference(
-    output: str,
     old: Manifest,
     settings: Settings,
     tokenizer: TokenizerSpec,
     filters_checksum: str,
     shards: Sequence[Shard],
 ) -> str | None:
-    """Says why the finished dataset is not the one asked for, or returns None if it is."""
+    """Says which settings of the finished dataset are not those asked for, if any."""
     asked = options.values(settings, *DATA_GROUPS)
-    defaults = options.values(Settings(input=settings.input, output=output), *DATA_GROUPS)
+    defaults = options.values(Settings(), *DATA_GROUPS)
     # The same tokenizer under another name or revision gives the same rows.
     for name in sorted(asked.keys() - {"tokenizer", "tokenizer_revision"}):
         was = old.settings.get(name, defaults[name])
@@ -96,12 +66,10 @@ def difference(
         return "was built with another tokenizer"
     if old.filters_checksum != filters_checksum:
         return "was built with other evaluation texts or another filter function"
-    if not shards:
-        return "holds a finished dataset"
-    return files_difference(output, old, shards)
+    return None if shards else "holds a finished dataset"
 
 
-def files_difference(output: str, old: Manifest, shards: Sequence[Shard]) -> str | None:
+def files_difference(run: Run, old: Manifest, shards: Sequence[Shard]) -> str | None:
     """Says that the dataset was made from other files than `shards`, or has lost its own."""
     if len(old.inputs) != len(shards):
         return f"was built from {len(old.inputs):,} shards, not {len(shards):,}"
@@ -111,7 +79,7 @@ def files_difference(output: str, old: Manifest, shards: Sequence[Shard]) -> str
     present = {
         f"{folder}/{name}": size
         for folder in {file.path.partition("/")[0] for file in old.files}
-        for name, size in storage.sizes(storage.join(output, folder)).items()
+        for name, size in storage.sizes(storage.join(run.output.folder, folder)).items()
     }
     for file in old.files:
         if present.get(file.path) != file.size:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from preshuffle.filtering.settings import FilterSettings
 from preshuffle.options import Group, option
 from preshuffle.planning.settings import RecipeSettings
-from preshuffle.reading.settings import InputSettings, ReadSettings
+from preshuffle.reading.settings import InputSettings, LabelSettings, ReadSettings
 from preshuffle.tokenizing.settings import EngineSettings, TokenizerSettings
 
 
@@ -15,33 +15,31 @@ class OutputSettings(Group):
 
     output: str = option("", "The folder or bucket URL to write the dataset to.", metavar="DIR")
     overwrite: bool = option(
-        False, "Replace a finished dataset. The old one stays whole until the new one is ready."
+        False, "Replace an existing output. The old one stays whole until the new one is ready."
     )
     detokenized: bool = option(False, "Also write each row as text, to detokenized/.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelSettings(Group):
-    """Labels."""
-
-    source_field: str | None = option(
-        None,
-        "The field that names a document's source, such as meta.pile_set_name. Without it, the "
-        "source is the NAME of --input NAME=PATH.",
-        metavar="FIELD",
-    )
-    id_field: str | None = option(
-        None, "A field, such as id or url, to record for each document.", metavar="FIELD"
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunSettings(Group):
+class WorkerSettings(Group):
     """How the job runs (none of these changes the result)."""
 
     workers: int | None = option(
         None, "Processes on this machine. Default: all usable cores.", minimum=1, maximum=1024
     )
+    block_size: float | None = option(
+        None,
+        "MiB of input whose tokens are stored together. Default: 32 here, 256 on a cluster.",
+        metavar="MIB",
+        minimum=0.000001,
+        maximum=1024,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(WorkerSettings):
+    """How the job runs (none of these changes the result)."""
+
     work_dir: str | None = option(
         None,
         "Keep tokenized text here, so that a build with another seed, length or batch size need "
@@ -54,13 +52,6 @@ class RunSettings(Group):
         minimum=1,
         maximum=2**20,
     )
-    block_size: float | None = option(
-        None,
-        "MiB of input whose tokens are stored together. Default: 32 here, 256 on a cluster.",
-        metavar="MIB",
-        minimum=0.000001,
-        maximum=1024,
-    )
     part_size: float | None = option(
         None,
         "MiB of rows that a worker assembles at once. Default: 32 here, 256 on a cluster.",
@@ -71,16 +62,18 @@ class RunSettings(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextSettings(ReadSettings, FilterSettings, WorkerSettings):
+    """What any command needs to read documents."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenSettings(TokenizerSettings, TextSettings, EngineSettings):
+    """What any command needs to tokenize them."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings(
-    InputSettings,
-    OutputSettings,
-    RecipeSettings,
-    TokenizerSettings,
-    ReadSettings,
-    LabelSettings,
-    FilterSettings,
-    RunSettings,
-    EngineSettings,
+    InputSettings, OutputSettings, RecipeSettings, LabelSettings, TokenSettings, RunSettings
 ):
     """Every setting of a build, by keyword: `--seq-length 1024` is `seq_length=1024`.
 
@@ -88,6 +81,11 @@ class Settings(
     """
 
 
-# What a block holds depends on these and the tokenizer; the dataset, on DATA_GROUPS.
-BLOCK_GROUPS: tuple[type[Group], ...] = (ReadSettings, LabelSettings, FilterSettings)
-DATA_GROUPS: tuple[type[Group], ...] = (RecipeSettings, TokenizerSettings, *BLOCK_GROUPS)
+# The settings that can change the rows.
+DATA_GROUPS: tuple[type[Group], ...] = (
+    RecipeSettings,
+    TokenizerSettings,
+    ReadSettings,
+    LabelSettings,
+    FilterSettings,
+)

@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 
 from preshuffle import storage
 from preshuffle.arrays import Tokens
-from preshuffle.building.blocks import read_checked
 from preshuffle.formats.hashing import ChecksumWriter
 from preshuffle.formats.layout import TEXT_SCHEMA, Chunk, Layout
 from preshuffle.formats.manifest import OutputFile
+from preshuffle.running.run import read_checked
 from preshuffle.tokenizing.decoder import Decoder
 
 
@@ -53,6 +53,8 @@ def join_text_parts(folder: str, chunk: Chunk, parts: Iterable[TextPart]) -> Out
             write_batch_size=64,
         ) as parquet:
             for part in parts:
-                for batch in pa.ipc.open_stream(read_checked(part.url, part.checksum)):
+                for batch in pa.ipc.open_stream(
+                    pa.py_buffer(read_checked(part.url, part.checksum))
+                ):
                     parquet.write_batch(batch.cast(TEXT_SCHEMA), row_group_size=len(batch))
     return OutputFile(path=chunk.text_path, size=writer.size, checksum=writer.checksum)

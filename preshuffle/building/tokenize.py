@@ -1,144 +1,184 @@
-"""The tokenize step: reads, splits, filters and tokenizes one task's shards into blocks."""
+"""Tokenizes tables of documents into blocks: any tables, or all of a task in one step."""
 
+import functools
+import itertools
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from preshuffle import storage
-from preshuffle.arrays import Tokens
+from preshuffle.arrays import Ints, Tokens, conform, offsets
 from preshuffle.building import blocks
-from preshuffle.building.blocks import Block, Receipt
-from preshuffle.building.job import Job, size_in_bytes
-from preshuffle.building.lots import Lot, open_shard
-from preshuffle.building.pretokenized import index_documents
-from preshuffle.filtering.filters import load_filters
-from preshuffle.reading.pairs import PairReader, TokenRecords, is_pair_file
-from preshuffle.reading.records import Records, Reject
+from preshuffle.building.blocks import Block, StoredBlock
+from preshuffle.building.documents import (
+    ShardsRead,
+    input_position,
+    open_shard,
+    parse,
+    read_split_filter,
+)
+from preshuffle.building.job import TokenJob
+from preshuffle.building.pretokenized import index_pair
+from preshuffle.building.schemas import INDEX
+from preshuffle.errors import DataError
+from preshuffle.formats import documents
+from preshuffle.formats.hashing import content_hashes
+from preshuffle.reading.pairs import PairReader, TokenPiece, is_pair_file
 from preshuffle.reading.shards import Shard
-from preshuffle.running import progress
-from preshuffle.running.tasks import Task
+from preshuffle.running.counts import Counts, add_up
+from preshuffle.running.run import Progress, read_checked, write_checked
+from preshuffle.running.tasks import Reader, Task, scan_task
+from preshuffle.tokenizing.encoder import load_encoder
 
-# Text goes to the tokenizer in lots that fit the CPU's cache, yet dwarf the cost of a call.
-_LOT_BYTES = 2**20
-
-
-class Tokenized(msgspec.Struct, frozen=True):
-    first_shard: int
-    receipt: Receipt
+# Returns the kept documents' tokens end to end, and an index row for every record.
+Tokenize = Callable[[Any, pa.Table], tuple[Tokens, pa.Table]]
 
 
-def tokenize_task(job: Job, task: Task, lot: type[Lot] = Lot) -> Iterator[Tokenized]:
-    """Stores the task's blocks, unless an earlier run has."""
+class Receipt(msgspec.Struct, frozen=True):
+    """Says that a task is finished, and what it read and stored. Blocks are by their number."""
+
+    blocks: dict[int, Block]
+    checksums: list[str]
+    counts: Counts
+
+
+def tokenize_table(job: TokenJob, table: pa.Table) -> tuple[Tokens, pa.Table]:
+    texts = documents.texts(table, pa.large_binary())
+    kept = list(itertools.compress(texts, documents.is_kept(table).tolist()))
+    ids, counts = load_encoder(job.tokenizer, job.tokenizer_url).encode(kept)
+    return index_table(job, table, texts, ids, counts)
+
+
+def index_table(
+    job: TokenJob, table: pa.Table, texts: list[bytes], ids: Tokens, counts: Ints
+) -> tuple[Tokens, pa.Table]:
+    """Takes the ids of the kept documents end to end, and how many each has."""
+    special = len(job.tokenizer.prefix + job.tokenizer.suffix)
+    lengths = np.zeros(len(table), np.int64)
+    lengths[documents.is_kept(table)] = np.where(counts > 0, counts + special, 0)
+    high, low = content_hashes(texts)
+    table = documents.drop(table, lengths == 0, "no_tokens")
+    index = conform(INDEX, table, hash_high=high, hash_low=low, length=lengths)
+    return _wrap(job, ids, counts[counts > 0]), index
+
+
+def _wrap(job: TokenJob, ids: Tokens, counts: Ints) -> Tokens:
+    """Puts the special tokens around each document, in the dataset's integer type."""
+    prefix, suffix = job.tokenizer.prefix, job.tokenizer.suffix
+    # Arrow's string join is the fastest way to copy many runs with something between them.
+    size = job.token_type.itemsize
+    buffers = [None, pa.py_buffer(offsets(counts) * size), pa.py_buffer(ids.astype(job.token_type))]
+    runs = pa.Array.from_buffers(pa.large_binary(), len(counts), buffers)
+    before, after, nothing = (
+        pa.scalar(np.array(tokens, job.token_type).tobytes(), pa.large_binary())
+        for tokens in (prefix, suffix, ())
+    )
+    joined = pc.binary_join_element_wise(before, runs, after, nothing)
+    total = len(ids) + len(counts) * len(prefix + suffix)
+    return np.frombuffer(joined.buffers()[2], job.token_type, total)
+
+
+def tokenize_task(job: TokenJob, task: Task, tokenize: Tokenize = tokenize_table) -> Iterator[Any]:
+    """Reads, splits, filters and tokenizes a task into the store, unless an earlier run has."""
     url = storage.join(job.store, task.receipt_name)
-    receipt = blocks.find_receipt(url, job.store)
-    if receipt is None:
-        receipt = _tokenize_shards(job, task, lot)
-        blocks.write_receipt(url, receipt)
+    if receipt := _find_receipt(job, url):
+        yield Progress("tokenize", done=task.size)
     else:
-        progress.report("tokenize", done=task.size)
-    yield Tokenized(task.first_shard, receipt)
+        receipt = yield from _store_task(job, task, tokenize)
+        write_checked(url, msgspec.json.encode(receipt))
+    for number, block in receipt.blocks.items():
+        yield StoredBlock(block, *[input_position(task, number)] * 2)
+    yield from (ShardsRead(task.first_shard, receipt.checksums), receipt.counts)
 
 
-def tokenize_texts(job: Job, texts: list[str]) -> Iterator[Tokenized]:
-    """Stores texts that come from no shard as one block."""
-    filters = load_filters(job.settings, job.filters_url)
-    full = [text for text in texts if text]
-    empty = [Reject(0, "empty_text", "")] * (len(texts) - len(full))
-    writer = BlockWriter(job, uuid.uuid4().hex)
-    fields = {path: [None] * len(full) for path in filters.fields}
-    whole = [{"text": text} for text in full] if filters.whole_records else None
-    writer.add(Records(full, [0] * len(full), fields, whole, empty), file="", source="")
-    writer.finish_block(0)
-    yield Tokenized(0, writer.receipt([]))
+def _find_receipt(job: TokenJob, url: str) -> Receipt | None:
+    """Returns the receipt if it, and every file that it names, is there and undamaged."""
+    try:
+        receipt = msgspec.json.decode(read_checked(url), type=Receipt)
+    except DataError:
+        return None
+    return receipt if all(blocks.is_whole(job, each) for each in receipt.blocks.values()) else None
 
 
-def _tokenize_shards(job: Job, task: Task, lot: type[Lot]) -> Receipt:
-    writer = BlockWriter(job, task.name, lot)
-    block_bytes = size_in_bytes(job.settings.block_size, job.local)
-    checksums = []
-    number = filled = scanned = reported = 0
-    for shard in task.shards:
-        paired = is_pair_file(shard.url, job.settings)
-        reader = (
-            PairReader(shard.url, shard.name, job.settings) if paired else open_shard(job, shard)
-        )
-        for piece in reader:
-            if number % task.stripes == task.stripe:
-                records = piece.parse()
-                if isinstance(records, TokenRecords):
-                    writer.add_tokens(records, shard)
+def _store_task(job: TokenJob, task: Task, tokenize: Tokenize) -> Generator[Any, None, Receipt]:
+    stored: dict[int, Block] = {}
+    counts: list[Counts] = []
+    portions = scan_task(task, functools.partial(_open, job), job.block_bytes)
+    for number, of_block in itertools.groupby(portions, lambda portion: portion.block):
+        encoded = []
+        for portion in of_block:
+            for paired, pieces in itertools.groupby(portion.pieces, _holds_tokens):
+                if paired:
+                    encoded += [index_pair(job, s, piece.parse(), counts) for s, piece in pieces]
                 else:
-                    writer.add(records, shard.name, shard.source)
-            filled += piece.size
-            if filled >= block_bytes:
-                writer.finish_block(number)
-                number, filled = number + 1, 0
-            if (done := (scanned + reader.bytes_read) // task.stripes) - reported >= 2**18:
-                progress.report("tokenize", done=done - reported)
-                reported = done
-        scanned += shard.size
-        checksums.append(reader.checksum)
-    writer.finish_block(number)
-    progress.report("tokenize", done=task.size - reported)
-    return writer.receipt(checksums)
-
-
-class BlockWriter:
-    """Turns records into blocks, and keeps the accounts for their receipt."""
-
-    def __init__(self, job: Job, name: str, lot: type[Lot] = Lot) -> None:
-        self._job = job
-        self._name = name
-        self._blocks: list[Block] = []
-        self._tokens: list[Tokens] = []
-        self._index: list[pa.Table] = []
-        self._lot = lot(job)
-        self._fields_found: set[str] = set()
-        self._records_read = self._split_off = self._repaired = 0
-
-    def add(self, records: Records, file: str, source: str) -> None:
-        self._records_read += records.count
-        self._split_off += records.added
-        self._repaired += records.repaired
-        self._fields_found.update(
-            path for path, values in records.fields.items() if any(v is not None for v in values)
-        )
-        self._lot.add(records, file, source)
-        if self._lot.size >= _LOT_BYTES:
-            self._encode_lot()
-
-    def add_tokens(self, records: TokenRecords, shard: Shard) -> None:
-        self._encode_lot()
-        tokens, index = index_documents(self._job, records, shard)
-        self._records_read += len(index)
-        self._tokens.append(tokens)
-        self._index.append(index)
-
-    def finish_block(self, number: int) -> None:
-        self._encode_lot()
-        if self._index:
-            index = pa.concat_tables(self._index).combine_chunks()
-            name = f"{self._name}-{number}"
-            self._blocks.append(
-                blocks.write_block(self._job.store, name, number, self._tokens, index)
+                    encoded.append(tokenize(job, read_split_filter(job, parse([*pieces]), counts)))
+            yield Progress("tokenize", done=portion.done)
+        if any(len(index) for _, index in encoded):
+            stored[number] = blocks.write_block(
+                job, f"{task.name}-{number}", encoded, in_store=True
             )
-            self._tokens, self._index = [], []
+            counts = [add_up([*counts, *map(_count_dropped, encoded)])]
+    return Receipt(stored, portion.checksums, add_up(counts))
 
-    def receipt(self, shard_checksums: list[str]) -> Receipt:
-        return Receipt(
-            blocks=self._blocks,
-            shard_checksums=shard_checksums,
-            records_read=self._records_read,
-            split_off=self._split_off,
-            repaired=self._repaired,
-            fields_found=sorted(self._fields_found),
-        )
 
-    def _encode_lot(self) -> None:
-        if self._lot.size:
-            tokens, index = self._lot.encode()
-            self._tokens.append(tokens)
-            self._index.append(index)
-            self._lot = type(self._lot)(self._job)
+def _open(job: TokenJob, shard: Shard) -> Reader:
+    paired = is_pair_file(shard.url, job.settings)
+    return PairReader(shard.url, shard.name, job.settings) if paired else open_shard(job, shard)
+
+
+def _holds_tokens(piece: tuple[Shard, Any]) -> bool:
+    return isinstance(piece[1], TokenPiece)
+
+
+def _count_dropped(encoded: tuple[Tokens, pa.Table]) -> Counts:
+    return Counts(dropped=documents.count_dropped(encoded[1]))
+
+
+def tokenize_documents(job: TokenJob, tables: list[pa.Table]) -> tuple[StoredBlock, Counts]:
+    """Stores what a `BlockFiller` gathered as one block."""
+    encoded = [tokenize_table(job, table) for table in tables]
+    block = blocks.write_block(job, uuid.uuid4().hex, encoded, in_store=False)
+    stored = StoredBlock(block, _positions(tables[0])[0], _positions(tables[-1])[1])
+    return stored, add_up(map(_count_dropped, encoded))
+
+
+class BlockFiller:
+    """Gathers tables of documents, in the order they come, until they make a block.
+
+    A block ends where the input does not go on, so that blocks can be put back in input order.
+    If that order does not matter, a block that is still small goes on all the same.
+    """
+
+    def __init__(self, block_bytes: int, ordered: bool) -> None:
+        self._most, self._fewest = block_bytes, 0 if ordered else block_bytes // 8
+        self._tables: list[pa.Table] = []
+        self._size = 0
+        self._last: int | None = None
+
+    def add(self, table: pa.Table) -> Iterator[list[pa.Table]]:
+        if not len(table):
+            return
+        first, last = _positions(table)
+        step = None if first is None or self._last is None else first - self._last
+        if step != 0 and self._size >= (self._most if step == 1 else self._fewest):
+            yield from self.flush()
+        wanted = [*documents.SCHEMA.names, *[documents.POSITION] * (first is not None)]
+        self._tables.append(table.select(wanted))
+        self._size, self._last = self._size + self._tables[-1].nbytes, last
+
+    def flush(self) -> Iterator[list[pa.Table]]:
+        tables, self._tables, self._size = self._tables, [], 0
+        if tables:
+            yield tables
+
+
+def _positions(table: pa.Table) -> tuple[int | None, int | None]:
+    if documents.POSITION not in table.column_names:
+        return None, None
+    bounds = pc.min_max(table[documents.POSITION]).as_py()
+    return bounds["min"], bounds["max"]

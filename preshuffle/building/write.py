@@ -1,13 +1,13 @@
 """The write step: joins a chunk's encoded parts into its Parquet file, and their spans too."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
 
 import msgspec
 
 from preshuffle import storage
 from preshuffle.arrays import from_bytes
 from preshuffle.building.assemble import EncodedPart, Shape, parts_of
-from preshuffle.building.blocks import read_checked
 from preshuffle.building.job import DatasetRun
 from preshuffle.building.texts import join_text_parts
 from preshuffle.formats import provenance
@@ -15,8 +15,9 @@ from preshuffle.formats.encoder import MAGIC, encode_footer
 from preshuffle.formats.hashing import add_hashes, checksum
 from preshuffle.formats.layout import Layout, Split
 from preshuffle.formats.manifest import OutputFile
-from preshuffle.running import progress
-from preshuffle.running.staging import stage, staged
+from preshuffle.running.counts import Counts
+from preshuffle.running.datasets import stage, staged
+from preshuffle.running.run import Progress, read_checked
 
 
 class WrittenChunk(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,22 +29,25 @@ class WrittenChunk(msgspec.Struct, frozen=True, kw_only=True):
 
 def write_chunk(
     job: DatasetRun, keyed: tuple[int, Iterable[EncodedPart]], plan: Shape
-) -> Iterator[WrittenChunk]:
+) -> Iterator[Any]:
     """Streams the parts into the staging folder, then deletes them."""
     key, parts = keyed[0], sorted(keyed[1], key=lambda part: part.groups[0].batch)
     # Stands in for the parts when this step is tried again.
     receipt = storage.join(job.scratch, "written", str(key))
     if not storage.exists(receipt):
-        written = _join(job, *parts_of(job, plan).locate(key), parts)
+        written = yield from _join(job, *parts_of(job, plan).locate(key), parts)
         storage.write(receipt, msgspec.json.encode(written))
     for part in parts:
         storage.remove(part.url)
         if part.text:
             storage.remove(part.text.url)
-    yield msgspec.json.decode(storage.read(receipt), type=WrittenChunk)
+    written = msgspec.json.decode(storage.read(receipt), type=WrittenChunk)
+    yield from (written, Counts(tokens_written=written.tokens))
 
 
-def _join(job: DatasetRun, layout: Layout, number: int, parts: list[EncodedPart]) -> WrittenChunk:
+def _join(
+    job: DatasetRun, layout: Layout, number: int, parts: list[EncodedPart]
+) -> Generator[Progress, None, WrittenChunk]:
     chunk = layout.chunk(number)
     spans_path = provenance.spans_path(chunk)
     footer = encode_footer(layout, [group for part in parts for group in part.groups])
@@ -54,10 +58,10 @@ def _join(job: DatasetRun, layout: Layout, number: int, parts: list[EncodedPart]
     ):
         rows.write(MAGIC)
         for part in parts:
-            data = memoryview(read_checked(part.url, part.checksum))
+            data = read_checked(part.url, part.checksum)
             add_spans(from_bytes(data[: part.spans_size]))
             rows.write(data[part.spans_size :])
-            progress.report("write", done=len(part.groups))
+            yield Progress("write", done=len(part.groups))
         rows.write(footer)
     files = [staged(chunk.path, rows, checksum(footer)), staged(spans_path, spans)]
     if texts := [part.text for part in parts if part.text]:

@@ -1,162 +1,121 @@
 """Gives each document that fails a filter the name of the first one it fails."""
 
 import functools
-import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from preshuffle import storage
-from preshuffle.building.evaluation import read_evaluation
-from preshuffle.errors import DataError, UsageError
+from preshuffle.arrays import with_columns
 from preshuffle.filtering import c4, gopher
 from preshuffle.filtering.conditions import Condition
-from preshuffle.filtering.functions import FunctionCode, UserFunction, find_function
+from preshuffle.filtering.functions import FunctionCode, UserFunction, load_function, snake_case
 from preshuffle.filtering.overlap import Ngrams, Overlap
 from preshuffle.filtering.settings import FilterSettings
-from preshuffle.messages import printable, quoted
-from preshuffle.reading.reader import ShardReader
-from preshuffle.reading.records import Records
-from preshuffle.reading.settings import ReadSettings
-from preshuffle.reading.shards import Shard
+from preshuffle.formats import documents
+from preshuffle.formats.documents import View
+from preshuffle.messages import quoted
 
 # A reason to drop a document and any detail, or None to keep it.
 Verdict = tuple[str, str | None] | None
-# Judges the documents at these indices.
-Step = Callable[[Records, list[int]], list[Verdict]]
+# Judges the documents in these rows.
+Filter = Callable[[View, list[int]], Iterable[Verdict]]
 
 _PRESETS = {"gopher": gopher.judge, "c4": c4.judge}
 
 
 class Prepared(msgspec.Struct, frozen=True):
-    """What the filters take from files."""
+    """What the filters take from files. `functions` are in the order of the settings'."""
 
     functions: list[FunctionCode] = []
     ngrams: Ngrams | None = None
 
 
-def prepare_filters(settings: FilterSettings) -> bytes:
-    """Checks the filters, and returns what workers need to apply them.
-
-    The bytes change when an evaluation text or the module of a function does, and only then.
-    """
-    if not _needs_files(settings):
-        return b""
-    functions = [find_function(target) for target in settings.filter_function]
-    ngrams = read_evaluation(settings) if settings.decontaminate else None
-    return msgspec.msgpack.encode(Prepared(functions, ngrams))
-
-
-def check_fields(settings: FilterSettings, read: ReadSettings, shards: Sequence[Shard]) -> None:
-    """Refuses a condition that no record gives a value, and that would so pass every document.
-
-    Only --on-missing-field keep allows that. Reads until each condition has met a value.
-    """
-    unmet = settings.field_conditions() if settings.on_missing_field == "keep" else []
-    fields = sorted({condition.field for condition in unmet})
-    pieces = (piece for shard in shards for piece in ShardReader(shard, read, fields))
-    while unmet and (piece := next(pieces, None)):
-        values = piece.parse().fields
-        unmet = [each for each in unmet if all(each.holds(v) is None for v in values[each.field])]
-    if unmet and shards:
-        problem = f"no record has a value to compare in {quoted(unmet[0].field)}"
-        raise UsageError(printable(f"{unmet[0].given}: {problem}; check the field's name"))
-
-
 @functools.lru_cache(maxsize=1)
 def load_filters(settings: FilterSettings, url: str) -> "Filters":
-    """Returns the filters of `settings`. `url` holds what `prepare_filters` returned."""
-    return Filters(settings, storage.read(url) if _needs_files(settings) else b"")
-
-
-def _needs_files(settings: FilterSettings) -> bool:
-    return bool(settings.filter_function or settings.decontaminate)
+    """Returns the filters of `settings`. `url` holds their `Prepared` files, if they have any."""
+    has_files = settings.functions or settings.decontaminate
+    return Filters(settings, storage.read(url) if has_files else b"")
 
 
 class Filters:
-    """Applies the filters in order. Each sees only the documents that those before it kept.
-
-    The reader must fetch `fields`, and whole records if `whole_records` is set.
-    """
+    """Applies the filters in order. Each sees only the documents that those before it kept."""
 
     def __init__(self, settings: FilterSettings, blob: bytes = b"") -> None:
         prepared = msgspec.msgpack.decode(blob, type=Prepared) if blob else Prepared()
-        conditions = settings.field_conditions()
+        flags = (flag for flag, _ in settings.functions)
+        functions = list(map(load_function, flags, prepared.functions))
+        self.maps = functions[: len(settings.map_function)]
         self._settings = settings
-        self.fields = tuple(dict.fromkeys(condition.field for condition in conditions))
-        self.whole_records = bool(prepared.functions)
-        self._steps: list[Step] = [
-            *(functools.partial(_by_field, each, settings.on_missing_field) for each in conditions),
+        conditions, on_missing = settings.field_conditions(), settings.on_missing_field
+        self._filters: list[Filter] = [
+            *(functools.partial(_by_field, each, on_missing) for each in conditions),
             *(functools.partial(_by_preset, name) for name in settings.filter_preset),
-            *(functools.partial(_by_function, UserFunction(each)) for each in prepared.functions),
+            *(functools.partial(_by_function, each) for each in functions[len(self.maps) :]),
         ]
         if prepared.ngrams is not None:
-            self._steps.append(functools.partial(_by_overlap, Overlap(prepared.ngrams)))
+            self._filters.append(functools.partial(_by_overlap, Overlap(prepared.ngrams)))
 
-    def judge(self, records: Records) -> tuple[list[str | None], list[str | None]]:
-        """Returns, for each text, why it is dropped (None if it is kept) and any detail.
-
-        A DataError's message starts with the line, for the caller to put the file before.
-        """
-        shortest, longest = self._settings.min_doc_length, self._settings.max_doc_length or math.inf
-        reasons: list[str | None] = [
-            "too_short" if length <= shortest else "too_long" if length > longest else None
-            for length in map(len, records.texts)
-        ]
-        details: list[str | None] = [None] * len(reasons)
-        for step in self._steps:
-            kept = [index for index, reason in enumerate(reasons) if reason is None]
-            for index, verdict in zip(kept, step(records, kept), strict=True):
+    def apply(self, table: pa.Table) -> pa.Table:
+        """Returns the same documents, with a reason and any detail for each that is dropped."""
+        settings = self._settings
+        if settings.min_doc_length or settings.max_doc_length:
+            lengths = pc.utf8_length(table["text"]).to_numpy()
+            table = documents.drop(table, lengths <= settings.min_doc_length, "too_short")
+            table = documents.drop(table, lengths > (settings.max_doc_length or np.inf), "too_long")
+        if not self._filters:
+            return table
+        view = View(table)
+        reasons, details = table["dropped"].to_pylist(), table["detail"].to_pylist()
+        for judge in self._filters:
+            kept = [row for row, reason in enumerate(reasons) if reason is None]
+            for row, verdict in zip(kept, judge(view, kept), strict=True):
                 if verdict is not None:
-                    reasons[index], details[index] = verdict
-        return reasons, details
+                    reasons[row], details[row] = verdict
+        return with_columns(
+            table, dropped=pa.array(reasons, pa.string()), detail=pa.array(details, pa.string())
+        )
 
 
 def _by_field(
-    condition: Condition, on_missing: str, records: Records, indices: list[int]
-) -> list[Verdict]:
-    name, values = _snake_case(condition.field), records.fields[condition.field]
+    condition: Condition, on_missing: str, view: View, rows: list[int]
+) -> Iterator[Verdict]:
+    name, values = snake_case(condition.field), documents.field_values(view.table, condition.field)
     failed, missing = (f"field_{name}", condition.given), (f"missing_{name}", condition.given)
-    verdicts: list[Verdict] = []
-    for index in indices:
-        holds = condition.holds(values[index])
+    for row in rows:
+        holds = condition.holds(values[row])
         if holds is not None:
-            verdicts.append(None if holds == condition.keep else failed)
+            yield None if holds == condition.keep else failed
         elif on_missing == "stop":
-            raise _no_value(condition, values[index], records.lines[index])
+            raise view.error(row, _no_value(condition, values[row]))
         else:
-            verdicts.append(missing if on_missing == "drop" else None)
-    return verdicts
+            yield missing if on_missing == "drop" else None
 
 
-def _no_value(condition: Condition, value: object, line: int) -> DataError:
+def _no_value(condition: Condition, value: object) -> str:
     found = "missing or null" if value is None else quoted(str(value))
     wanted = "a number" if condition.needs_number else "a value"
-    return DataError(
-        printable(
-            f"line {line}: {quoted(condition.field)} is {found}, and {condition.given} needs "
-            f"{wanted}; check the field's name, or set --on-missing-field to drop or keep"
-        )
+    return (
+        f"{quoted(condition.field)} is {found}, and {condition.given} needs {wanted}; check the "
+        "field's name, or set --on-missing-field to drop or keep"
     )
 
 
-def _by_preset(name: str, records: Records, indices: list[int]) -> list[Verdict]:
-    reasons = _PRESETS[name]([records.texts[index] for index in indices])
+def _by_preset(name: str, view: View, rows: list[int]) -> list[Verdict]:
+    reasons = _PRESETS[name]([view.texts[row] for row in rows])
     return [None if reason is None else (reason, None) for reason in reasons]
 
 
-def _by_function(function: UserFunction, records: Records, indices: list[int]) -> list[Verdict]:
-    assert records.whole is not None
-    texts, whole, lines = records.texts, records.whole, records.lines
-    failed = f"function_{_snake_case(function.name)}", None
-    return [None if function.keeps(texts[i], whole[i], lines[i]) else failed for i in indices]
+def _by_function(function: UserFunction, view: View, rows: list[int]) -> Iterator[Verdict]:
+    failed = f"function_{snake_case(function.name)}", None
+    for row in rows:
+        # A forgotten `return` must not drop documents.
+        yield None if function.call(view, row, bool | np.bool_, "True or False") else failed
 
 
-def _by_overlap(overlap: Overlap, records: Records, indices: list[int]) -> list[Verdict]:
-    matches = overlap.find([records.texts[index] for index in indices])
+def _by_overlap(overlap: Overlap, view: View, rows: list[int]) -> list[Verdict]:
+    matches = overlap.find([view.texts[row] for row in rows])
     return [None if match is None else ("contaminated", match) for match in matches]
-
-
-def _snake_case(name: str) -> str:
-    return re.sub(r"\W+", "_", name).strip("_").lower()

@@ -1,19 +1,24 @@
-"""Finds, loads and calls the functions that --filter-function names."""
+"""Finds, loads and calls the functions of the user's that rewrite or drop documents."""
 
 import importlib
 import importlib.machinery
 import importlib.util
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import xxhash
 
-from preshuffle.errors import DataError, UsageError
+from preshuffle.arrays import with_columns
+from preshuffle.errors import UsageError
+from preshuffle.formats import documents
 from preshuffle.messages import printable
 
 
@@ -25,7 +30,7 @@ class FunctionCode(msgspec.Struct, frozen=True):
     code: bytes
 
 
-def find_function(target: str) -> FunctionCode:
+def find_function(flag: str, target: str) -> FunctionCode:
     """Finds module:name in the current folder, or else among the installed modules."""
     module = target.partition(":")[0]
     importlib.invalidate_caches()
@@ -34,50 +39,68 @@ def find_function(target: str) -> FunctionCode:
         local = any(map(os.path.isfile, [f"{path}.py", f"{path}/__init__.py"]))
         spec = importlib.util.find_spec(f"{_folder_package()}.{module}" if local else module)
     except Exception as error:
-        raise _cannot_load(target, error) from error
+        raise _cannot_load(flag, target, error) from error
     if spec is None or not spec.has_location or spec.origin is None:
         raise UsageError(
-            f"--filter-function {target}: no module file {module!r} in the current folder or "
+            f"{flag} {target}: no module file {module!r} in the current folder or "
             "among the installed packages"
         )
     with open(spec.origin, "rb") as file:
         source = FunctionCode(target, local, file.read())
-    UserFunction(source)
+    load_function(flag, source)
     return source
 
 
+@dataclass(frozen=True)
 class UserFunction:
-    """The function of a `FunctionCode`, loaded in this process."""
+    """A function of a text and its record. Errors call it `title`, and reasons `name`."""
 
-    def __init__(self, source: FunctionCode) -> None:
-        self._target = source.target
-        module_name, _, self.name = source.target.partition(":")
+    function: Callable[[str, dict[str, Any]], Any]
+    title: str
+    name: str
+
+    def call(self, view: documents.View, row: int, kind: Any, wanted: str) -> Any:
+        """Returns the result for one document, which must be of `kind`, in words `wanted`."""
+        text, record = view.texts[row], view.records[row]
         try:
-            if source.local:
-                module = _run(module_name, source.code)
-            else:
-                module = importlib.import_module(module_name)
+            result = self.function(text, record)
         except (Exception, SystemExit) as error:
-            raise _cannot_load(source.target, error) from error
-        function = getattr(module, self.name, None)
-        if not callable(function):
-            raise UsageError(
-                f"--filter-function {source.target}: {module_name} has no function {self.name!r}"
-            )
-        self._function: Callable[[str, dict[str, Any]], object] = function
+            raise view.error(row, f"{self.title} raised {_describe(error)}") from error
+        if not isinstance(result, kind):
+            raise view.error(row, f"{self.title} returned {result!r:.60}, not {wanted}")
+        return result
 
-    def keeps(self, text: str, record: dict[str, Any], line: int) -> bool:
-        try:
-            verdict = self._function(text, record)
-        except (Exception, SystemExit) as error:
-            raise self._failure(line, f"raised {_describe(error)}") from error
-        # A forgotten `return` must not drop documents.
-        if not isinstance(verdict, bool | np.bool_):
-            raise self._failure(line, f"returned {verdict!r:.60}, not True or False")
-        return bool(verdict)
 
-    def _failure(self, line: int, problem: str) -> DataError:
-        return DataError(printable(f"line {line}: --filter-function {self._target} {problem}"))
+def load_function(flag: str, source: FunctionCode) -> UserFunction:
+    module_name, _, name = source.target.partition(":")
+    try:
+        if source.local:
+            module = _run(module_name, source.code)
+        else:
+            module = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
+        raise _cannot_load(flag, source.target, error) from error
+    if not callable(function := getattr(module, name, None)):
+        raise UsageError(f"{flag} {source.target}: {module_name} has no function {name!r}")
+    return UserFunction(function, f"{flag} {source.target}", name)
+
+
+def map_documents(table: pa.Table, function: UserFunction) -> pa.Table:
+    """Replaces each kept text by the function's result. None drops it, and leaves it as it was."""
+    view = documents.View(table)
+    unwanted, empty = np.zeros((2, len(table)), bool)
+    for row in np.flatnonzero(documents.is_kept(table)).tolist():
+        text = function.call(view, row, str | None, "a str or None")
+        unwanted[row], empty[row] = text is None, text == ""
+        if text is not None:
+            view.texts[row] = text
+    table = with_columns(table, text=documents.text_column(view.texts)[0])
+    table = documents.drop(table, unwanted, f"map_{snake_case(function.name)}")
+    return documents.drop(table, empty, "empty_text")
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"\W+", "_", name).strip("_").lower()
 
 
 def _run(module_name: str, code: bytes) -> types.ModuleType:
@@ -125,8 +148,8 @@ class _Neighbours:
 _LAST_RESORT = _Neighbours()
 
 
-def _cannot_load(target: str, error: BaseException) -> UsageError:
-    return UsageError(printable(f"--filter-function {target} fails to load: {_describe(error)}"))
+def _cannot_load(flag: str, target: str, error: BaseException) -> UsageError:
+    return UsageError(printable(f"{flag} {target} fails to load: {_describe(error)}"))
 
 
 def _describe(error: BaseException) -> str:

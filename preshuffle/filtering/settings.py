@@ -1,4 +1,4 @@
-"""Settings that drop documents by their text or their fields."""
+"""Settings that rewrite documents, or drop them by their text or their fields."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +12,12 @@ from preshuffle.options import Group, option
 class FilterSettings(Group):
     """Filters."""
 
+    map_function: tuple[str, ...] = option(
+        (),
+        "Replace each text by name(text, record), or drop it if that is None, before any splitting "
+        "or filter. The module is found as for --filter-function. Repeat it for several.",
+        metavar="MODULE:NAME",
+    )
     min_doc_length: int = option(0, "Keep documents longer than N characters.", minimum=0)
     max_doc_length: int | None = option(None, "Keep documents of at most N characters.", minimum=1)
     keep_if: tuple[str, ...] = option(
@@ -65,18 +71,34 @@ class FilterSettings(Group):
                 f"--max-doc-length {self.max_doc_length}"
             )
         self.field_conditions()
-        for target in self.filter_function:
+        for flag, target in self.functions:
             module, _, name = target.partition(":")
             named = all(part.isidentifier() for part in [*module.split("."), name])
             if not named or module == "__main__" or module.endswith(".py"):
                 raise UsageError(
-                    "--filter-function takes a module and a function, such as rules:keep for "
-                    f"keep() in rules.py, not {target!r}"
+                    f"{flag} takes a module and a function, such as rules:keep for keep() in "
+                    f"rules.py, not {target!r}"
                 )
         if not self.decontaminate_field or not all(self.decontaminate_field):
             raise UsageError("--decontaminate-field needs the name of a field, such as question")
         if not self.decontaminate and self.decontaminate_field != ("text",):
             raise UsageError("--decontaminate-field needs evaluation files; set --decontaminate")
+
+    @property
+    def functions(self) -> list[tuple[str, str]]:
+        """The flag and the target of each of the user's functions, in the order they run."""
+        maps = [("--map-function", target) for target in self.map_function]
+        return maps + [("--filter-function", target) for target in self.filter_function]
+
+    @property
+    def reads_texts(self) -> bool:
+        """Whether a filter has to go through each text, which is slow."""
+        return bool(self.filter_preset or self.filter_function or self.decontaminate)
+
+    @property
+    def drops_documents(self) -> bool:
+        by_length = self.min_doc_length or self.max_doc_length
+        return bool(by_length or self.keep_if or self.drop_if or self.reads_texts)
 
     def field_conditions(self) -> list[Condition]:
         keep = [parse_condition(text, keep=True) for text in self.keep_if]

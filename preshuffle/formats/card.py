@@ -23,20 +23,16 @@ _SEAL_BYTES = len(_SEAL.format(checksum(b"")))
 _MOST_SOURCES = 50
 
 
-def write_card(dataset: str, manifest: Manifest) -> None:
-    """Writes the card, unless a README.md is there that someone else wrote or changed."""
-    url = storage.join(dataset, CARD)
-    body = render_card(manifest).encode()
+def new_card(dataset: str, manifest: Manifest) -> bytes | None:
+    """Returns the card, unless it is in place or someone else wrote or changed the README.md."""
+    card = _sealed(render_card(manifest).encode())
     try:
-        old = storage.read(url)
+        old = storage.read(storage.join(dataset, CARD))
     except FileNotFoundError:
-        pass
+        return card
     except IsADirectoryError:
-        return
-    else:
-        if old != _sealed(old[:-_SEAL_BYTES]) or old == _sealed(body):
-            return
-    storage.write(url, _sealed(body))
+        return None
+    return card if card != old == _sealed(old[:-_SEAL_BYTES]) else None
 
 
 def card_advice(dataset: str, manifest: Manifest) -> str | None:

@@ -1,4 +1,4 @@
-"""Decodes a batch as `_format.parquet.encode_batch` wrote it, several times faster than Arrow.
+"""Decodes a batch as `encoder.encode_batch` wrote it, several times faster than Arrow.
 
 Arrow expands two levels and a dictionary index for every token. In these pages the tokens lie as
 they do in memory. Only bytes that have passed their checksum may be given to this module.
@@ -11,10 +11,6 @@ import numpy as np
 import zstandard
 
 from preshuffle.arrays import Ints, Tokens
-from preshuffle.loading.rows import Rows
-
-# The writer whose pages these are, as a footer names it.
-CREATED_BY = "preshuffle version 1.0.0 (build format)"
 
 _DATA_PAGE, _PLAIN = 0, 0
 _STOP, _STRUCT = 0, 12
@@ -26,8 +22,8 @@ class _Page(msgspec.Struct, frozen=True):
     body: bytes
 
 
-def decode_batch(data: bytes, dtype: np.dtype[np.integer]) -> tuple[Ints, Ints, Rows]:
-    """Returns the uids, the batch numbers and the rows of one row group."""
+def decode_batch(data: bytes, dtype: np.dtype[np.integer]) -> tuple[Ints, Ints, Tokens, Ints]:
+    """Returns the uids, the batch numbers, the tokens and the row lengths of one row group."""
     pages = _data_pages(memoryview(data))
     uids, batches = (_last_values(next(pages), np.dtype("<i8")).view(np.int64) for _ in range(2))
     tokens, lengths = [], []
@@ -37,7 +33,7 @@ def decode_batch(data: bytes, dtype: np.dtype[np.integer]) -> tuple[Ints, Ints, 
         tokens.append(_last_values(page, np.dtype("<i4" if page.plain else "<u2"), spare))
         lengths += _row_lengths(page.body[4 : 4 + int.from_bytes(page.body[:4], "little")])
     joined = np.concatenate(tokens, dtype=dtype, casting="unsafe")
-    return uids, batches, Rows(joined, np.array(lengths, np.int64))
+    return uids, batches, joined, np.array(lengths, np.int64)
 
 
 def _last_values(page: _Page, dtype: np.dtype[np.integer], spare: int = 0) -> Tokens:

@@ -18,6 +18,8 @@ from preshuffle.formats.layout import Layout, token_type
 from preshuffle.formats.thrift import FALSE, Value, binary, i8, i32, i64, listed, struct, varint
 
 MAGIC = b"PAR1"
+# How a footer names this encoder, whose pages the decoder beside it can read.
+CREATED_BY = "preshuffle version 1.0.0 (build format)"
 ROW_GROUP_CHECKSUMS = b"preshuffle.row_group_checksums"
 
 _INT32, _INT64 = 1, 2
@@ -95,7 +97,7 @@ def encode_footer(layout: Layout, groups: Sequence[RowGroup]) -> bytes:
             3: i64(len(layout.uids(range(groups[0].batch, groups[-1].batch + 1)))),
             4: listed(*described),
             5: listed(struct({1: binary(ROW_GROUP_CHECKSUMS), 2: binary(checksums)})),
-            6: binary(b"preshuffle version 1.0.0 (build format)"),
+            6: binary(CREATED_BY.encode()),
             7: listed(*[struct({1: struct({})})] * 3),
         }
     ).data

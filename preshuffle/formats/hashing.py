@@ -5,9 +5,9 @@ from typing import IO, Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from preshuffle import storage
-from preshuffle.arrays import Ints, Tokens, offsets
 
 
 def checksum(data: Any) -> str:
@@ -43,18 +43,24 @@ class ChecksumWriter:
         return self._state.hexdigest()
 
 
-def rows_hash(first_uid: int, tokens: Tokens, lengths: Ints) -> str:
+def rows_hash(first_uid: int, tokens: NDArray[Any], lengths: NDArray[Any]) -> str:
     """Hashes consecutive rows: the sum of each row's XXH3-128, as uint32s, seeded with its uid.
 
     A sum lets workers hash any share of the rows, and the seed keeps the order in it.
     """
     wide = tokens.astype("<u4").view(np.uint8).data
-    bounds = (offsets(lengths) * 4).tolist()
+    bounds = [0, *(np.cumsum(lengths) * 4).tolist()]
     total = sum(
         xxhash.xxh3_128_intdigest(wide[bounds[row] : bounds[row + 1]], first_uid + row)
         for row in range(len(lengths))
     )
     return _hex(total)
+
+
+def content_hashes(texts: Iterable[Any], seed: int = 0) -> NDArray[np.uint64]:
+    """Returns two rows: the high and the low half of each text's XXH3-128."""
+    digests = b"".join([xxhash.xxh3_128_digest(text, seed) for text in texts])
+    return np.frombuffer(digests, ">u8").astype(np.uint64).reshape(-1, 2).T
 
 
 def add_hashes(hashes: Iterable[str]) -> str:

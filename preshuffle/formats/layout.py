@@ -24,6 +24,11 @@ OWN_PATH = {
     ),
     TOKENIZER_FOLDER: re.compile(r"tokenizer(_config)?\.(json|model)"),
 }
+# The path of any file that a manifest can list.
+DATASET_PATH = re.compile(
+    r"(?:(?:data|detokenized)/train-|(?:validation|detokenized)/validation-|documents/|spans/[tv])"
+    r"[0-9]{6,20}\.parquet|tokenizer/tokenizer\.(?:json|model)|idxmaps-npy/[^/\0]+_idx\.npy"
+)
 TEXT_SCHEMA = pa.schema({"uid": pa.int64(), "batch_idx": pa.int64(), "text": pa.string()})
 
 

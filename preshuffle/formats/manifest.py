@@ -85,6 +85,10 @@ class DocumentAccounts(msgspec.Struct, frozen=True, kw_only=True):
     dropped: dict[str, int]
     repaired: int
 
+    def imbalances(self) -> list[str]:
+        went = self.kept + sum(self.dropped.values())
+        return _imbalances("documents", self.records_read + self.split_off, went)
+
 
 class TokenAccounts(msgspec.Struct, frozen=True, kw_only=True):
     tokens_in: int
@@ -94,33 +98,28 @@ class TokenAccounts(msgspec.Struct, frozen=True, kw_only=True):
     left_over: int
     cut_off: int
 
+    def imbalances(self) -> list[str]:
+        went = self.written + self.left_over + self.cut_off
+        return _imbalances("tokens", self.tokens_in + self.repeated + self.overlap, went)
+
 
 class Accounts(msgspec.Struct, frozen=True, kw_only=True):
     documents: DocumentAccounts
     tokens: TokenAccounts
 
-    def require_balance(self) -> None:
-        if problems := self.imbalances():
-            raise DataError(f"{problems[0]}; nothing was published")
-
     def imbalances(self) -> list[str]:
         """Describes each account that does not balance."""
-        documents, tokens = self.documents, self.tokens
-        sides = {
-            "documents": (
-                documents.records_read + documents.split_off,
-                documents.kept + sum(documents.dropped.values()),
-            ),
-            "tokens": (
-                tokens.tokens_in + tokens.repeated + tokens.overlap,
-                tokens.written + tokens.left_over + tokens.cut_off,
-            ),
-        }
-        return [
-            f"the accounts do not balance: {came:,} {name} came in and {went:,} are accounted for"
-            for name, (came, went) in sides.items()
-            if came != went
-        ]
+        return self.documents.imbalances() + self.tokens.imbalances()
+
+
+def require_balance(accounts: Accounts | DocumentAccounts) -> None:
+    if problems := accounts.imbalances():
+        raise DataError(f"{problems[0]}; nothing was published")
+
+
+def _imbalances(name: str, came: int, went: int) -> list[str]:
+    problem = f"the accounts do not balance: {came:,} {name} came in and {went:,} are accounted for"
+    return [] if came == went else [problem]
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):

@@ -2,18 +2,17 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Iterator
 
 from preshuffle import storage
-from preshuffle.building import rerun
-from preshuffle.building.job import staging_folder
 from preshuffle.building.texts import TextPart, join_text_parts, write_text_part
 from preshuffle.formats.hashing import file_checksum
-from preshuffle.formats.layout import SCRATCH_FOLDER, Chunk
+from preshuffle.formats.layout import Chunk
 from preshuffle.formats.manifest import Manifest, OutputFile, read_manifest
 from preshuffle.inspecting.sweep import BatchRange, batch_ranges, choose_workers, sweep
-from preshuffle.running import publish
+from preshuffle.running.datasets import DatasetOutput, extension, refuse_foreign_files
+from preshuffle.running.output import lock, publish
+from preshuffle.running.run import begin, new_run, tidy
 from preshuffle.tokenizing.decoder import dataset_decoder
 
 
@@ -21,20 +20,15 @@ def detokenize(root: str, workers: int | None = None) -> tuple[Manifest, int]:
     """Writes the files that are missing or damaged. Returns the new manifest and their number."""
     dataset_decoder(root, read_manifest(root))
     storage.check_writable(root)
-    with rerun.lock_output(root):
-        publish.resume(root)
+    run = new_run(DatasetOutput.at(root))
+    with lock(run.output), contextlib.ExitStack() as stack:
+        stack.callback(tidy, run)
         manifest = read_manifest(root)
-        rerun.refuse_foreign_files(root, manifest)
-        staging = staging_folder(root, manifest.build_id)
-        try:
-            files = list(_stage(root, manifest, staging, choose_workers(manifest, workers)))
-        except BaseException:
-            _clear(root, staging)
-            raise
-        if files:
-            manifest = publish.extend(root, manifest, files)
-        _clear(root, staging)
-    return manifest, len(files)
+        refuse_foreign_files(root, manifest)
+        begin(run)
+        if files := list(_stage(root, manifest, run.staging, choose_workers(manifest, workers))):
+            publish(run.output, extension(run, manifest, files))
+        return read_manifest(root), len(files)
 
 
 def _stage(root: str, manifest: Manifest, staging: str, workers: int) -> Iterator[OutputFile]:
@@ -66,12 +60,3 @@ def _removing(parts: Iterator[TextPart]) -> Iterator[TextPart]:
     for part in parts:
         yield part
         storage.remove(part.url)
-
-
-def _clear(root: str, staging: str) -> None:
-    """Leaves alone the tokens that an interrupted --overwrite may have stored beside ours."""
-    storage.remove_tree(staging)
-    if storage.is_local(root):
-        with contextlib.suppress(OSError):
-            os.rmdir(os.path.dirname(staging))
-            os.rmdir(storage.join(root, SCRATCH_FOLDER))

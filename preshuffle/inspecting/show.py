@@ -4,12 +4,12 @@ from collections import defaultdict
 
 import msgspec
 
-from preshuffle import Dataset
 from preshuffle.arrays import Tokens
 from preshuffle.errors import UsageError
 from preshuffle.formats.layout import Layout, Split
 from preshuffle.formats.manifest import Manifest
 from preshuffle.inspecting.tables import Document, Provenance, Span
+from preshuffle.loading.dataset import Dataset
 from preshuffle.tokenizing.decoder import dataset_decoder
 
 

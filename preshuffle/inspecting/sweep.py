@@ -6,13 +6,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import loky
-
-from preshuffle import Dataset, storage
+from preshuffle import storage
 from preshuffle.arrays import Tokens
 from preshuffle.formats.layout import TOKENIZER_FOLDER, Chunk, Layout
 from preshuffle.formats.manifest import Manifest, TokenizerSpec
-from preshuffle.running.pool import new_executor
+from preshuffle.loading.dataset import Dataset
+from preshuffle.running.pool import new_executor, usable_cores
 from preshuffle.tokenizing.decoder import Decoder, load_decoder
 
 T = TypeVar("T")
@@ -41,7 +40,7 @@ class BatchRange:
 
 def choose_workers(manifest: Manifest, asked: int | None) -> int:
     worth_starting = 1 + manifest.accounts.tokens.written // _TOKENS_WORTH_A_PROCESS
-    return asked or min(int(loky.cpu_count()), worth_starting)
+    return asked or min(usable_cores(), worth_starting)
 
 
 def batch_ranges(root: str, manifest: Manifest, workers: int) -> list[BatchRange]:

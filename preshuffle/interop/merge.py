@@ -1,5 +1,6 @@
 """Joins .bin/.idx pairs into one, with one index open at a time."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,9 @@ from preshuffle.formats.megatron import (
     with_suffix,
     write_index,
 )
+from preshuffle.interop.settings import MergeSettings, pair_output
+from preshuffle.running.output import Journal, lock, publish, refuse_existing
+from preshuffle.running.run import begin, new_run, tidy
 
 _SUFFIXES = (".bin", ".idx")
 _BYTES_PER_READ = 16 << 20
@@ -37,30 +41,21 @@ class CheckedPair:
     tokens: int
 
 
-def merge(inputs: Sequence[str], output: str, impl: Impl, overwrite: bool) -> list[CheckedPair]:
-    """Joins the pairs that `inputs` name into the pair `output`, and returns them in order."""
-    output = output_prefix(output, "--output-prefix", overwrite)
-    # A shell's `parts/*` names each pair twice.
-    found = {_real(prefix): prefix for each in inputs for prefix in _find_pairs(each, output)}
-    pairs = [check_pair(prefix) for prefix in found.values()]
-    concatenate(pairs, output, impl)
+def merge(settings: MergeSettings) -> list[CheckedPair]:
+    """Joins the pairs that the settings name into one, and returns them in order."""
+    output = pair_output(settings.output_prefix)
+    run, name = new_run(output), output.path_of(output.url)
+    with lock(output), contextlib.ExitStack() as stack:
+        stack.callback(tidy, run)
+        refuse_existing((output.url + suffix for suffix in _SUFFIXES), settings.overwrite)
+        # A shell's `parts/*` names each pair twice.
+        found = {_real(p): p for each in settings.input for p in _find_pairs(each, output.url)}
+        pairs = [check_pair(prefix) for prefix in found.values()]
+        begin(run)
+        concatenate(pairs, storage.join(run.staging, name), settings.data_impl)
+        files, index = [f"{name}.bin"], [f"{name}.idx"]
+        publish(output, Journal(run_id=run.run_id, obsolete=index, files=files, indexes=index))
     return pairs
-
-
-def output_prefix(output: str, flag: str, overwrite: bool) -> str:
-    """Returns the absolute prefix of a pair that may be written, or refuses `output`."""
-    given = strip_suffix(output)
-    if given.rpartition("/")[2] in ("", ".", "..") or re.fullmatch(r"\w+://[^/]*", given):
-        example = storage.shown(storage.join(given, "corpus"))
-        raise UsageError(f"{flag} {storage.shown(output)} is a folder; add a name, as in {example}")
-    prefix = storage.absolute(given)
-    storage.check_writable(prefix.rpartition("/")[0] or "/")
-    for url in (with_suffix(prefix, suffix) for suffix in _SUFFIXES):
-        if storage.is_local(url) and os.path.isdir(url):
-            raise UsageError(f"{url} is a folder; choose another {flag}")
-        if not overwrite and storage.exists(url):
-            raise UsageError(f"{storage.shown(url)} exists; add --overwrite to replace it")
-    return prefix
 
 
 def check_pair(prefix: str) -> CheckedPair:
@@ -80,7 +75,7 @@ def check_pair(prefix: str) -> CheckedPair:
 
 
 def concatenate(pairs: Sequence[CheckedPair], output: str, impl: Impl = "mmap") -> None:
-    """Writes one or more pairs as one. An .idx is never seen beside a .bin that is not its own."""
+    """Writes one or more pairs as one."""
     first = pairs[0]
     for pair in pairs:
         if pair.dtype != first.dtype:
@@ -90,15 +85,11 @@ def concatenate(pairs: Sequence[CheckedPair], output: str, impl: Impl = "mmap") 
                 "one tokenizer"
             )
     counts = sum(pair.sequences for pair in pairs), sum(pair.documents for pair in pairs)
-    bin_url, index_url = (with_suffix(output, suffix) for suffix in _SUFFIXES)
-    with storage.open_write(index_url) as index_file:
-        write_index(index_file, first.dtype, _lengths(pairs), _documents(pairs), *counts, impl)
-        index_file.flush()
-        with storage.open_write(bin_url) as bin_file:
-            for pair in pairs:
-                _append(pair, bin_file, storage.is_local(output))
-            bin_file.flush()
-            storage.remove(index_url)
+    with storage.open_write(f"{output}.idx") as file:
+        write_index(file, first.dtype, _lengths(pairs), _documents(pairs), *counts, impl)
+    with storage.open_write(f"{output}.bin") as file:
+        for pair in pairs:
+            _append(pair, file, storage.is_local(output))
 
 
 def _find_pairs(given: str, output: str) -> list[str]:

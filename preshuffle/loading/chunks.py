@@ -13,7 +13,7 @@ from preshuffle import storage
 from preshuffle.arrays import Ints, column, offsets
 from preshuffle.errors import DataError
 from preshuffle.formats import decoder
-from preshuffle.formats.encoder import MAGIC, ROW_GROUP_CHECKSUMS
+from preshuffle.formats.encoder import CREATED_BY, MAGIC, ROW_GROUP_CHECKSUMS
 from preshuffle.formats.layout import token_type
 from preshuffle.loading.fetching import ChunkFile, Fetcher
 from preshuffle.loading.rows import Rows
@@ -42,7 +42,7 @@ class OpenChunk:
         self.starts = offsets(np.array(counts, np.int64))
         self.rows = int(self.starts[-1])
         # A tool that rewrites a chunk may copy the checksums, which then no longer hold.
-        ours = metadata.created_by == decoder.CREATED_BY
+        ours = metadata.created_by == CREATED_BY
         listed = (metadata.metadata or {}).get(ROW_GROUP_CHECKSUMS, b"") if ours else b""
         self._checksums = dict(enumerate(listed.decode(errors="replace").split()))
 
@@ -53,7 +53,9 @@ class OpenChunk:
         """Returns the uids, the batch numbers and the rows of a row group."""
         if group in self._checksums:
             _, data = self._fetch(group, _COLUMNS, self._checksums[group])
-            return decoder.decode_batch(data, token_type(2**self._token_type.bit_width - 1))
+            dtype = token_type(2**self._token_type.bit_width - 1)
+            uids, batches, ids, lengths = decoder.decode_batch(data, dtype)
+            return uids, batches, Rows(ids, lengths)
         table = self.read(group, _COLUMNS)
         tokens = pc.list_flatten(table[TOKENS])
         if tokens.null_count:

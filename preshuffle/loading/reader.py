@@ -8,7 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
+from preshuffle.arrays import offsets
 from preshuffle.errors import DataError
 from preshuffle.loading.catalog import Catalog
 from preshuffle.loading.chunks import OpenChunk
@@ -62,6 +64,14 @@ class RowReader:
     def batch(self, number: int) -> Rows:
         size = self.catalog.batch_size
         return self.read(number * size, min((number + 1) * size, self.catalog.places.stop))
+
+    def table(self, number: int) -> pa.Table:
+        """Returns a batch with the columns of a chunk."""
+        rows = self.batch(number)
+        first = number * self.catalog.batch_size + self.catalog.uid_shift
+        ids = pa.ListArray.from_arrays(offsets(rows.lengths), pa.array(rows.tokens))
+        columns = [first + np.arange(len(rows)), np.full(len(rows), number), ids]
+        return pa.table(columns, ["uid", "batch_idx", "token_ids"])
 
     def read(self, start: int, stop: int) -> Rows:
         """Returns the rows in these places. Their arrays are shared, and must not be changed."""

@@ -55,9 +55,9 @@ def lay_out(
     size = int(pieces.position[-1] + pieces.length[-1])
     if settings.packing != "concat":
         size += -size % settings.row_length
-    table = documents.select(["document", "source", "block", "start"]).take(pieces.item)
+    table = documents.select(["document", "source_number", "block", "start"]).take(pieces.item)
     return with_columns(
-        table, offset=pieces.offset, length=pieces.length, position=pieces.position
+        table, offset=pieces.offset, length=pieces.length, stream_position=pieces.position
     ), size
 
 
@@ -105,24 +105,24 @@ def place_spans(
 
     Spans of rows that are not written are left out.
     """
-    starts = placed.starts[partition] + column(pieces, "position")
+    starts = placed.starts[partition] + column(pieces, "stream_position")
     spans = packing.cut_rows(starts, column(pieces, "length"), settings.stride, settings.row_length)
     stream, rows = placed.stream, spans.row.copy()
     if settings.shuffles_rows:
         whole = rows < placed.rows
         rows[whole] = permute(rows[whole], placed.rows, stream.seed, stream.epoch)
     written = rows < placed.written
-    table = pieces.drop_columns("position").take(spans.item[written])
+    table = pieces.drop_columns("stream_position").take(spans.item[written])
     offset = column(table, "offset") + spans.offset[written]
     return with_columns(
         table,
-        split=np.full(len(table), SPLITS.index(stream.split), np.int8),
+        split_number=np.full(len(table), SPLITS.index(stream.split), np.int8),
         epoch=np.full(len(table), stream.epoch, np.int32),
         uid=placed.first_uid + rows[written],
         position=spans.column[written].astype(np.int32),
-        length=spans.length[written].astype(np.int32),
+        length=spans.length[written],
         offset=offset,
-        start=column(table, "start") + offset,
+        span_start=column(table, "start") + offset,
     )
 
 

@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from preshuffle.arrays import column
 from preshuffle.errors import DataError, UsageError
+from preshuffle.formats.documents import count_dropped, is_kept
 from preshuffle.formats.layout import Split
 from preshuffle.planning import mixing
 from preshuffle.planning.mixing import Ring
 from preshuffle.planning.packing import whole_rows
-from preshuffle.planning.selection import is_kept
 from preshuffle.planning.settings import RecipeSettings
 
 MOST_EPOCHS = 10_000
@@ -46,11 +46,6 @@ class Schedule:
     quotas: dict[str, int]
     streams: list[Stream]
     records: int
-
-
-def count_dropped(index: pa.Table) -> Counter[str]:
-    counts = index["dropped"].drop_null().value_counts().to_pylist()
-    return Counter({each["values"]: each["counts"] for each in counts})
 
 
 def count_selection(index: pa.Table, settings: RecipeSettings) -> Selection:

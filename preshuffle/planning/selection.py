@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from preshuffle.arrays import Ints, column, expand, run_starts, with_columns
+from preshuffle.formats.documents import drop, is_kept
 from preshuffle.formats.order import keyed, salt
 from preshuffle.planning.settings import RecipeSettings
 
@@ -26,20 +26,6 @@ def select(index: pa.Table, settings: RecipeSettings, special_tokens: int) -> pa
     draws = keyed(salt("validation"), column(index, "hash_high"), column(index, "hash_low"))
     held_out = draws >> np.uint64(11) < int(settings.validation_fraction * 2**53)
     return with_columns(index, copy=copies, held_out=held_out)
-
-
-def is_kept(index: pa.Table) -> NDArray[np.bool_]:
-    kept: NDArray[np.bool_] = pc.is_null(index["dropped"]).to_numpy()
-    return kept
-
-
-def drop(index: pa.Table, failing: NDArray[np.bool_], reason: str) -> pa.Table:
-    """Marks the `failing` records as dropped, unless they are already."""
-    if not failing.any():
-        return index
-    return with_columns(
-        index, dropped=pc.if_else(failing & is_kept(index), reason, index["dropped"])
-    )
 
 
 def source_numbers(index: pa.Table, names: list[str]) -> Ints:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import msgspec
@@ -32,12 +32,11 @@ class Records(msgspec.Struct):
     whole: list[dict[str, Any]] | None = None
     rejects: list[Reject] = []
     repaired: int = 0
-    added: int = 0
 
     @property
     def count(self) -> int:
         """How many records were read."""
-        return len(self.texts) - self.added + len(self.rejects)
+        return len(self.texts) + len(self.rejects)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Piece:
         collector = Collector(self._request)
         try:
             self._fill(collector)
-            return collector.finish()
+            return collector.records
         except MemoryError:
             problem = f"{self.size:,} bytes of records do not fit in memory; make them smaller"
             raise error_at(self._request.name, None, problem) from None
@@ -120,18 +119,6 @@ class Collector:
             raise error_at(self.request.name, line, f"{problem}; {remedy}", unit) from None
         self.records.rejects.append(Reject(line, "bad_record", problem))
 
-    def finish(self) -> Records:
-        records, most = self.records, self.request.read.split_long_docs
-        if most is None or max(map(len, records.texts), default=0) <= most:
-            return records
-        cut = [(i, part) for i, text in enumerate(records.texts) for part in split(text, most)]
-        records.added = len(cut) - len(records.texts)
-        records.texts = [part for _, part in cut]
-        columns: list[list[Any] | None] = [records.lines, records.whole, *records.fields.values()]
-        for column in filter(None, columns):
-            column[:] = [column[i] for i, _ in cut]
-        return records
-
     def _text(self, record: dict[str, Any], path: str) -> str | None:
         value = look_up(record, path)
         if value is None or isinstance(value, str):
@@ -179,22 +166,3 @@ def top_keys(paths: Iterable[str]) -> list[str]:
     """Returns the keys of a record that `look_up` may need: "a" and "a.b" for "a.b"."""
     splits = [path.split(".") for path in paths]
     return sorted({".".join(keys[: n + 1]) for keys in splits for n in range(len(keys))})
-
-
-def split(text: str, most: int) -> Iterator[str]:
-    """Cuts `text` into parts of at most `most` characters that add up to it.
-
-    Each ends after the last blank line that fits; failing that a line break, then a space.
-    """
-    start = 0
-    while len(text) - start > most:
-        end = start + most
-        for marks in (("\n\n", "\n\r\n"), ("\n",), (" ",)):
-            # Not at the very start, where the mark would be a document by itself.
-            ends = [at + len(m) for m in marks if (at := text.rfind(m, start + 1, end)) >= 0]
-            if ends:
-                end = max(ends)
-                break
-        yield text[start:end]
-        start = end
-    yield text[start:]

@@ -122,3 +122,18 @@ def parse_file_numbers(text: str) -> list[int]:
             raise UsageError(f"--file-numbers takes at most {_MOST_FILE_NUMBERS:,} numbers")
         numbers.update(range(first, last + 1))
     return sorted(numbers)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LabelSettings(Group):
+    """Labels."""
+
+    source_field: str | None = option(
+        None,
+        "The field that names a document's source, such as meta.pile_set_name. Without it, the "
+        "source is the NAME of --input NAME=PATH.",
+        metavar="FIELD",
+    )
+    id_field: str | None = option(
+        None, "A field, such as id or url, to record for each document.", metavar="FIELD"
+    )

@@ -1,17 +1,16 @@
 """Regroups the rows of tables by key, between one step and the next.
 
 On a cluster each parcel of rows travels inline, through the runner's shuffle. The local runner
-groups in the driver's memory, so there the parcels are parked in files and only counts travel.
+groups in the launcher's memory, so there the parcels are parked in files and only counts travel.
 """
 
 import itertools
 import os
-import pickle
 import shutil
 import struct
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +18,7 @@ import xxhash
 
 from preshuffle import storage
 from preshuffle.arrays import Ints, from_bytes, run_starts, to_bytes
-from preshuffle.building.blocks import damaged_scratch
-from preshuffle.running.run import Run
+from preshuffle.running.run import damaged_scratch
 
 # Dataflow refuses a shuffled value of 80 MB, and Flink's record buffers prefer far less.
 LARGEST_PARCEL_BYTES = 8 * 2**20
@@ -28,58 +26,65 @@ LARGEST_PARCEL_BYTES = 8 * 2**20
 _HEADER = struct.Struct("<3Q")
 
 
+class Keyed(NamedTuple):
+    """What a step yields to have rows regrouped: a table, and the key of each row.
+
+    Run again, the step must yield the same rows in the same tables.
+    """
+
+    table: pa.Table
+    keys: Ints
+
+
 class Parcel(NamedTuple):
-    """Rows bound for `key`: their bytes, or how many parcels were parked."""
+    """Rows bound for `key`: their bytes, or None if they were parked."""
 
     key: int
-    content: bytes | int
+    content: bytes | None
 
 
 class Delivery(NamedTuple):
-    """All that was sent to one key."""
+    """All that was sent to one key: the bytes of parcels, or notes from `parking_note`."""
 
-    exchange: str
     key: int
-    contents: Iterable[bytes] | int
+    contents: Iterable[bytes] | Iterable[str]
 
 
-def send(job: Run, exchange: str, sender: str, table: pa.Table, keys: Ints) -> Iterator[Parcel]:
-    """Sends each row to its key. `sender` names this call, and must be the same on a retry."""
+def send(keyed: Keyed, parking: str | None, sender: str) -> Iterator[Parcel]:
+    """Sends each row to its key. `sender` names the table, and must be the same on a retry."""
+    table, keys = keyed
     if np.any(keys[1:] < keys[:-1]):
         order = np.argsort(keys, kind="stable")
         table, keys = table.take(order), keys[order]
-    bounds = run_starts(keys).tolist()
-    sender_id = xxhash.xxh3_64_intdigest(sender.encode())
-    for start, end in itertools.pairwise(bounds):
+    sender_id = xxhash.xxh3_64_intdigest(os.fsencode(sender))
+    for start, end in itertools.pairwise(run_starts(keys).tolist()):
         key, rows = int(keys[start]), table.slice(start, end - start)
-        if job.local:
-            _park(_folder(job, exchange, key), sender_id, to_bytes(rows))
-            yield Parcel(key, 1)
+        if parking:
+            _park(os.path.join(parking, str(key)), sender_id, to_bytes(rows))
+            yield Parcel(key, None)
         else:
             yield from (Parcel(key, data) for data in _small_pieces(rows))
 
 
-def deliver(
-    job: Run, delivery: Delivery, step: Callable[[int, pa.Table], Iterable[Any]]
-) -> Iterable[Any]:
-    """Calls `step` with the key and its rows, in no particular order, and returns its outputs.
+def parking_note(parking: str, key: int, parcels: int) -> str:
+    return f"{parcels} {os.path.join(parking, str(key))}"
 
-    Parked rows are deleted once they are spent. The outputs, which are small, are kept in their
-    place, so that a retry still gets them.
-    """
-    if not isinstance(delivery.contents, int):
-        return step(delivery.key, pa.concat_tables(map(from_bytes, delivery.contents)))
-    folder = _folder(job, delivery.exchange, delivery.key)
-    parked = _collect(folder)
-    if len(parked) != delivery.contents:
-        if not storage.exists(f"{folder}.done"):
+
+def receive(delivery: Delivery, *, discard: bool) -> pa.Table:
+    """Returns a key's rows, in no particular order. `discard` deletes those that were parked."""
+    tables, folder, expected = [], "", 0
+    for content in delivery.contents:
+        if isinstance(content, bytes):
+            tables.append(from_bytes(content))
+        else:
+            count, _, folder = content.partition(" ")
+            expected += int(count)
+    if folder:
+        if len(tables := _collect(folder)) != expected:
             raise damaged_scratch(folder)
-        outputs: list[Any] = pickle.loads(storage.read(f"{folder}.done"))
-        return outputs
-    outputs = list(step(delivery.key, pa.concat_tables(parked)))
-    storage.write(f"{folder}.done", pickle.dumps(outputs))
-    shutil.rmtree(folder, ignore_errors=True)
-    return outputs
+        if discard:
+            shutil.rmtree(folder, ignore_errors=True)
+    return pa.concat_tables(tables)
 
 
 def _small_pieces(rows: pa.Table) -> Iterator[bytes]:
@@ -88,10 +93,6 @@ def _small_pieces(rows: pa.Table) -> Iterator[bytes]:
         yield from _small_pieces(rows.slice(len(rows) // 2))
     else:
         yield bytes(to_bytes(rows))
-
-
-def _folder(job: Run, exchange: str, key: int) -> str:
-    return os.path.join(job.scratch, exchange, str(key))
 
 
 def _park(folder: str, sender: int, data: memoryview) -> None:

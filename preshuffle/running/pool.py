@@ -18,13 +18,11 @@ import loky
 import pyarrow as pa
 from loky.backend import get_context
 
-from preshuffle.running import progress
-from preshuffle.running.exchange import Delivery, deliver
-from preshuffle.running.run import Run
+from preshuffle.running.run import Progress, Run
+from preshuffle.running.steps import Call
 from preshuffle.running.tasks import Task
 
-# Takes the job, an element (or a key and its rows) and any side inputs.
-Step = Callable[..., Iterable[Any]]
+Listener = Callable[[Progress], None]
 
 _ENVIRONMENT = {
     # There is a process for each core already.
@@ -39,32 +37,34 @@ _ENVIRONMENT = {
     "PYTHONSAFEPATH": "1",
 }
 _pools: dict[str, "Pool"] = {}
-
-
-def run_step(step: Step, job: Run, element: Any, *sides: Any) -> Iterable[Any]:
-    """Runs a step on one element, in this process."""
-    if isinstance(element, Delivery):
-        return deliver(job, element, lambda key, rows: step(job, key, rows, *sides))
-    return step(job, element, *sides)
-
-
-def _run_whole(*arguments: Any) -> list[Any]:
-    return list(run_step(*arguments))
+# In a worker process: where its progress reports go.
+_reports: Any = None
 
 
 class Pool:
-    def __init__(self, executor: loky.ProcessPoolExecutor) -> None:
-        self._executor = executor
+    """Serves the steps that Beam runs in the launcher's process, where none is ever retried.
+
+    With a `size` of 0 there are no processes, and steps run in place.
+    """
+
+    def __init__(self, size: int, listener: Listener, reports: Any) -> None:
+        self.size, self.listener = size, listener
+        self.executor = new_executor(size, reports) if size else None
         self._begun: dict[Hashable, Future[list[Any]]] = {}
 
-    def begin(self, step: Step, job: Run, tasks: Iterable[Task]) -> None:
-        """Starts on tasks that the pipeline will ask for, while Beam is still being imported."""
-        for task in tasks:
-            self._begun[step, task] = self.submit(step, job, task)
+    def begin(self, call: Call, tasks: Iterable[Task]) -> None:
+        """Starts on tasks that the graph will ask for, while Beam is still being imported."""
+        for task in tasks if self.size else ():
+            self._begun[call.step, task] = self.submit(call, task)
 
-    def submit(self, step: Step, job: Run, element: Any, *sides: Any) -> Future[list[Any]]:
-        begun = self._begun.pop((step, element), None) if isinstance(element, Task) else None
-        return begun or self._executor.submit(_run_whole, step, job, element, *sides)
+    def submit(self, call: Call, element: Any, *sides: Any) -> Future[list[Any]]:
+        assert self.executor is not None
+        begun = self._begun.pop((call.step, element), None) if isinstance(element, Task) else None
+        return begun or self.executor.submit(_run_whole, call, element, *sides)
+
+
+def usable_cores() -> int:
+    return int(loky.cpu_count())
 
 
 def find_pool(job: Run) -> Pool | None:
@@ -73,20 +73,22 @@ def find_pool(job: Run) -> Pool | None:
 
 
 @contextlib.contextmanager
-def start_pool(job: Run) -> Iterator[Pool]:
-    """Runs `job.workers` processes until the block ends, and relays their progress reports."""
-    reports = get_context().SimpleQueue()
-    relay = threading.Thread(target=_relay, args=(reports,), daemon=True)
-    relay.start()
-    executor = new_executor(job.workers, reports)
-    _pools[job.run_id] = Pool(executor)
+def start_pool(job: Run, size: int, listener: Listener) -> Iterator[Pool]:
+    """Runs `size` processes until the block ends, and relays their progress reports."""
+    reports = get_context().SimpleQueue() if size else None
+    pool = _pools[job.run_id] = Pool(size, listener, reports)
+    relay = threading.Thread(target=_relay, args=(reports, listener), daemon=True)
     try:
-        yield _pools[job.run_id]
-        reports.put(None)
-        relay.join()
+        if reports:
+            relay.start()
+        yield pool
+        if reports:
+            reports.put(None)
+            relay.join()
     finally:
         del _pools[job.run_id]
-        executor.shutdown(kill_workers=True)
+        if pool.executor:
+            pool.executor.shutdown(kill_workers=True)
 
 
 def new_executor(workers: int, reports: Any = None) -> loky.ProcessPoolExecutor:
@@ -96,16 +98,24 @@ def new_executor(workers: int, reports: Any = None) -> loky.ProcessPoolExecutor:
     )
 
 
-def _relay(reports: Any) -> None:
-    for stage, done, found in iter(reports.get, None):
-        progress.report(stage, done=done, found=found)
+def _run_whole(call: Call, *arguments: Any) -> list[Any]:
+    outputs: list[Any] = []
+    for output in call(*arguments, once=True):
+        (_reports.put if isinstance(output, Progress) else outputs.append)(output)
+    return outputs
+
+
+def _relay(reports: Any, listener: Listener) -> None:
+    for report in iter(reports.get, None):
+        listener(report)
 
 
 def _set_up_worker(parent: int, reports: Any) -> None:
+    global _reports
+    _reports = reports
     # Ctrl-C reaches the whole process group; the parent alone answers it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    progress.listen(reports.put if reports else None)
     pa.set_cpu_count(1)
     _spare_pandas()
 

@@ -1,15 +1,40 @@
-"""What the steps of any command know: where their scratch files go, and who works with them."""
+"""One run of any command: its scratch and staging folders, from their making to their removal."""
 
+import contextlib
+import glob
+import os
+import tempfile
+import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from preshuffle import storage
+from preshuffle.errors import DataError
+from preshuffle.formats.hashing import checksum
+from preshuffle.running.output import Journal, Output, publish, remove_empty, resume
+
+R = TypeVar("R", bound="Run")
+Stage = Literal["read", "tokenize", "plan", "cut", "assemble", "write"]
+# The two folders that runs make in a work folder.
+STORES_FOLDER, RUNS_FOLDER = "preshuffle-tokens", "preshuffle-runs"
+
+
+class Progress(NamedTuple):
+    """Work done in a stage since its last report, or work found for it. It is only shown."""
+
+    stage: Stage
+    done: int = 0
+    found: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """One run of one graph. It is small, whatever the input, and travels to every worker."""
+    """What every step knows. It is small, whatever the input, and travels to every worker."""
 
     run_id: str
+    output: Output
+    work_dir: str | None
     # Holds a scratch folder for each run on the same output.
     runs: str
     # Whether all workers share a disk, so that tables can be parked in files.
@@ -17,5 +42,121 @@ class Run:
     workers: int
 
     @property
+    def work(self) -> str:
+        return self.work_dir or self.output.hidden
+
+    @property
     def scratch(self) -> str:
         return storage.join(self.runs, self.run_id)
+
+    @property
+    def parking(self) -> str | None:
+        """Where parcels are parked, unless the pipeline knows better."""
+        return storage.join(self.scratch, "parcels") if self.local else None
+
+    @property
+    def staging(self) -> str:
+        """Where the output's files wait until all of them are written."""
+        return self.output.staging(self.run_id)
+
+    @property
+    def own_folders(self) -> list[str]:
+        """All that runs write beside the output. Other files in these places may well be input."""
+        names = STORES_FOLDER, RUNS_FOLDER, "staging", "results"
+        hidden = [storage.join(self.output.hidden, name) for name in names]
+        return list(dict.fromkeys([*hidden, *(storage.join(self.work, n) for n in names[:2])]))
+
+    def size_in_bytes(self, mebibytes: float | None) -> int:
+        """Sizes a block or a part. Parcels number blocks x parts, so a cluster takes large ones."""
+        return int((mebibytes or (32 if self.local else 256)) * 2**20)
+
+    def extended(self, kind: type[R], **fields: Any) -> R:
+        """Returns this run as one of a `kind` that knows more."""
+        return kind(**vars(self) | fields)
+
+
+def new_run(output: Output, work_dir: str | None = None, local: bool = True, cores: int = 1) -> Run:
+    """Chooses a run's folders, and writes nothing."""
+    run_id, work_dir = uuid.uuid4().hex, storage.absolute(work_dir) if work_dir else None
+    runs = storage.join(work_dir or output.hidden, RUNS_FOLDER, checksum(os.fsencode(output.url)))
+    if local and not storage.is_local(runs):
+        # Tables are parked on this machine's disk even when the token store is in a bucket.
+        runs = temporary_folder(run_id)
+    return Run(
+        run_id=run_id, output=output, work_dir=work_dir, runs=runs, local=local, workers=cores
+    )
+
+
+def temporary_folder(run_id: str) -> str:
+    return os.path.join(tempfile.gettempdir(), f"preshuffle-{run_id}")
+
+
+def begin(run: Run) -> None:
+    """Checks that the run can write, and removes what earlier ones left. The lock is held."""
+    for folder in {run.output.folder, run.work_dir or run.output.folder}:
+        storage.check_writable(folder)
+    if storage.is_local(run.output.folder):
+        _remove_runs(run)
+        storage.remove_tree(storage.join(run.output.hidden, "results"))
+    if run.runs == temporary_folder(run.run_id):
+        os.mkdir(run.runs, 0o700)
+
+
+def conclude(run: Run, draw_up: Callable[[], Journal]) -> str:
+    """Ends a graph: publishes, unless an earlier attempt has, and returns the output's URL."""
+    resume(run.output)
+    if not run.output.is_from(run.run_id):
+        publish(run.output, draw_up())
+    clear_scratch(run)
+    return run.output.url
+
+
+def clear_scratch(run: Run) -> None:
+    """Removes what all runs left for this output, but not a token store that is to be kept."""
+    _remove_runs(run)
+    if run.work_dir != run.output.hidden:
+        storage.remove_tree(storage.join(run.output.hidden, STORES_FOLDER))
+    tidy(run)
+
+
+def tidy(run: Run) -> None:
+    """Removes what no later run can use of this one, however it ended."""
+    storage.remove_tree(run.scratch)
+    storage.remove_tree(temporary_folder(run.run_id))
+    if not storage.exists(run.output.journal_url):
+        storage.remove_tree(run.staging)
+    if run.runs.startswith(run.work):
+        remove_empty(run.runs, up_to=run.work)
+    for folder in run.own_folders:
+        if folder.startswith(run.output.hidden):
+            remove_empty(folder, up_to=run.output.hidden)
+    if run.output.locked != run.output.hidden:
+        remove_empty(run.output.hidden, up_to=run.output.folder)
+
+
+def _remove_runs(run: Run) -> None:
+    hidden = run.output.hidden
+    for folder in {run.runs, *(storage.join(hidden, name) for name in (RUNS_FOLDER, "staging"))}:
+        storage.remove_tree(folder)
+    for name in glob.glob(".journal.json.*.partial", root_dir=hidden):
+        storage.remove(storage.join(hidden, name))
+
+
+def write_checked(url: str, data: bytes) -> None:
+    """Writes a scratch file that starts with its own checksum."""
+    storage.write(url, checksum(data).encode(), data)
+
+
+def read_checked(url: str, expected: str | None = None) -> memoryview:
+    """Reads a scratch file that has the checksum `expected`, or that `write_checked` wrote."""
+    with contextlib.suppress(FileNotFoundError):
+        data = memoryview(storage.read(url))
+        if expected is None:
+            expected, data = str(data[:32], "latin-1"), data[32:]
+        if checksum(data) == expected:
+            return data
+    raise damaged_scratch(url)
+
+
+def damaged_scratch(url: str) -> DataError:
+    return DataError(f"the scratch file {url} was damaged or removed; run again to redo it")

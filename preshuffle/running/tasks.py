@@ -1,19 +1,24 @@
-"""Divides the shards into tasks of similar size."""
+"""Divides the shards into tasks of similar size, and goes through the shards of one."""
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import msgspec
 
+from preshuffle import storage
 from preshuffle.formats.hashing import checksum
 from preshuffle.reading.shards import Shard
+from preshuffle.running.run import Run
 
 # Small shards share a task, and so a block, up to this many stored bytes or files.
 _GROUP_BYTES = 4 * 2**20
 _GROUP_FILES = 1000
 # Every stripe decompresses the whole shard, so more than this gain nothing.
 _MOST_STRIPES = 8
+# Text is handled in portions that fit the CPU's cache, yet dwarf the cost of a call.
+_PORTION_BYTES = 2**20
 _RECEIPT_NAME = re.compile(r"(\w+)-\d+of(\d+)\.receipt")
 
 
@@ -37,6 +42,30 @@ class Task(msgspec.Struct, frozen=True, array_like=True):
     @property
     def receipt_name(self) -> str:
         return f"{self.name}-{self.stripe}of{self.stripes}.receipt"
+
+
+class TaskList(msgspec.Struct, frozen=True):
+    """What a run is to read. It lies in a file, which keeps the job graph small."""
+
+    tasks: list[Task]
+    passed_over: list[str]
+
+    @property
+    def shards(self) -> list[Shard]:
+        firsts = sorted((t for t in self.tasks if t.stripe == 0), key=lambda t: t.first_shard)
+        return [shard for task in firsts for shard in task.shards]
+
+
+def read_tasks(run: Run) -> TaskList:
+    return msgspec.msgpack.decode(storage.read(storage.join(run.scratch, "tasks")), type=TaskList)
+
+
+def list_tasks(run: Run, _: bytes) -> list[Task]:
+    return read_tasks(run).tasks
+
+
+def write_tasks(run: Run, tasks: TaskList) -> None:
+    storage.write(storage.join(run.scratch, "tasks"), msgspec.msgpack.encode(tasks))
 
 
 def plan_tasks(
@@ -68,3 +97,49 @@ def _group(shards: Sequence[Shard]) -> Iterator[tuple[int, tuple[Shard, ...]]]:
         if last or size >= _GROUP_BYTES or end - first >= _GROUP_FILES:
             yield first, tuple(shards[first:end])
             first, size = end, 0
+
+
+class Reader(Protocol):
+    """Yields a shard's pieces, each of which has a `size` and can `parse` itself."""
+
+    def __iter__(self) -> Iterator[Any]: ...
+    @property
+    def bytes_read(self) -> int: ...
+    @property
+    def checksum(self) -> str: ...
+
+
+class Portion(msgspec.Struct, frozen=True):
+    """Consecutive pieces of one block, not yet parsed. Blocks and portions count from the task's.
+
+    `done` is the stored bytes that it stands for. Only the last has the shards' `checksums`.
+    """
+
+    number: int
+    block: int
+    pieces: list[tuple[Shard, Any]]
+    done: int
+    checksums: list[str] = []
+
+
+def scan_task(task: Task, reader_of: Callable[[Shard], Reader], size: int) -> Iterator[Portion]:
+    """Yields the portions of the task's own blocks, of `size` bytes each. The last may be empty."""
+    pieces: list[tuple[Shard, Any]] = []
+    checksums = []
+    number = block = in_portion = in_block = scanned = reported = 0
+    for shard in task.shards:
+        for piece in (reader := reader_of(shard)):
+            if block % task.stripes == task.stripe:
+                pieces.append((shard, piece))
+            in_portion, in_block = in_portion + piece.size, in_block + piece.size
+            if in_portion >= _PORTION_BYTES or in_block >= size:
+                if pieces:
+                    done = min((scanned + reader.bytes_read) // task.stripes, task.size)
+                    yield Portion(number, block, pieces, done - reported)
+                    reported = done
+                pieces, number, in_portion = [], number + 1, 0
+            if in_block >= size:
+                block, in_block = block + 1, 0
+        scanned += shard.size
+        checksums.append(reader.checksum)
+    yield Portion(number, block, pieces, task.size - reported, checksums)

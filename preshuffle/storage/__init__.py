@@ -17,30 +17,8 @@ from preshuffle.storage.local import Disk, naming_errors
 from preshuffle.storage.store import Bytes, Entry, Store
 from preshuffle.storage.urls import absolute, is_local, is_web, join, shown
 
-__all__ = [
-    "Bytes",
-    "Entry",
-    "absolute",
-    "check_writable",
-    "create",
-    "entries",
-    "exists",
-    "is_local",
-    "is_web",
-    "join",
-    "move",
-    "naming_errors",
-    "open_read",
-    "open_write",
-    "read",
-    "remove",
-    "remove_tree",
-    "shown",
-    "size",
-    "sizes",
-    "stat",
-    "write",
-]
+__all__ = ["Bytes", "Entry", "absolute", "is_local", "is_web", "join", "naming_errors", "shown"]
+
 _DISK = Disk()
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
 _ENDPOINTS = ("STORAGE_EMULATOR_HOST", "AWS_ENDPOINT_URL", "HF_ENDPOINT")
@@ -124,10 +102,15 @@ def check_writable(url: str) -> None:
         _check_bucket(url)
 
 
+def nearest_existing(path: str) -> str:
+    """Returns a local, absolute path if it exists, and otherwise the nearest above it that does."""
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return path
+
+
 def _check_folder(path: str) -> None:
-    nearest = path
-    while not os.path.lexists(nearest):
-        nearest = os.path.dirname(nearest)
+    nearest = nearest_existing(path)
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:

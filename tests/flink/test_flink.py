@@ -2,7 +2,12 @@
 
 import json
 
-from tests.corpus import file_bytes, run_command
+import apache_beam as beam
+
+import pipeline
+from tests.corpus import file_bytes, run_command, write_shards
+from tests.own_pipeline import accounts_as_counters, counters, in_a_row, varied_records
+from transforms import MapDocuments
 
 
 def content_hash(dataset):
@@ -34,3 +39,17 @@ def test_a_workers_error_is_one_line(flink, small_flags, tmp_path):
     assert error == local.stderr.splitlines()[-1]
     assert all(line.startswith("Job ") for line in states), remote.stderr
     assert states[-1].endswith(": failed")
+
+
+def test_a_pipeline_of_ones_own_gives_the_same_files_and_counts(flink, settings_for, tmp_path):
+    write_shards(tmp_path / "in", varied_records(), 7)
+    recipe = {"source_field": "meta.set", "id_field": "id", "keep_if": "meta.score>=0.2"}
+    recipe |= {"split_long_docs": 120, "on_bad_record": "skip", "dedup": "exact"}
+    recipe |= {"shuffle": "rows", "block_size": 0.005, "workers": 2, "partitions": 2}
+    manifest = pipeline.build(settings_for(output=tmp_path / "command", **recipe))
+    job = pipeline.prepare(settings_for(**recipe))
+    with pipeline.make_pipeline(job, flink) as root:
+        in_a_row(root, job, MapDocuments(lambda text, record: text), beam.Reshuffle())
+    for folder in "data", "documents", "spans":
+        assert file_bytes(tmp_path / "out" / folder) == file_bytes(tmp_path / "command" / folder)
+    assert counters(root.result) == accounts_as_counters(manifest)

@@ -1,16 +1,23 @@
 """Runs a build that is killed as it is about to make its n-th change to a file.
 
 Reads a line `[n, settings]` per build, and answers with the number of changes if the build ended,
-or with -1. Each build is a fork of this process, which has imported Beam once for all.
+or with -1. Each build is a fork of this process, which has imported Beam and loaded the
+tokenizer once for all.
 """
 
+import gc
 import json
 import os
 import signal
 import sys
+import tempfile
+from pathlib import Path
 
 import pipeline
-import transforms  # noqa: F401
+import pipeline.driver
+import transforms.commands  # noqa: F401
+from preshuffle.tokenizing.encoder import load_encoder
+from preshuffle.tokenizing.resolve import resolve_tokenizer
 
 
 def build_until(moment, settings):
@@ -30,7 +37,16 @@ def build_until(moment, settings):
     os._exit(0)
 
 
+def warm_up(tokenizer):
+    with tempfile.NamedTemporaryFile() as file:
+        spec, data = resolve_tokenizer(pipeline.Settings(tokenizer=tokenizer))
+        Path(file.name).write_bytes(data)
+        load_encoder(spec, file.name).encode([b"a"])
+
+
 if __name__ == "__main__":
+    gc.disable()
+    warm_up(sys.argv[1])
     for line in sys.stdin:
         if os.fork() == 0:
             build_until(*json.loads(line))

@@ -38,7 +38,7 @@ def test_a_build_killed_at_random_moments_resumes(
     if seed == 1:
         whole.add(pipeline.build(settings_for(seed=5, output=tmp_path / "old")).content_hash)
     arguments = small | changes | {"input": str(shards), "output": str(out)}
-    script = [sys.executable, "-P", Path(__file__).with_name("killer.py")]
+    script = [sys.executable, "-P", Path(__file__).with_name("killer.py"), small["tokenizer"]]
     with subprocess.Popen(script, stdin=-1, stdout=-1, text=True) as killer:
 
         def build_until(moment):
@@ -77,7 +77,7 @@ def stalled(shards, small_flags, tmp_path):
             assert process.poll() is None, process.communicate()
             time.sleep(0.02)
         process.family = psutil.Process(process.pid).children(recursive=True)
-        process.again = lambda: run_command(*flags, cwd=tmp_path)
+        process.flags = flags
         yield process
         process.kill()
 
@@ -91,7 +91,7 @@ def stalled(shards, small_flags, tmp_path):
     ],
 )
 def test_a_stopped_build_leaves_no_process_and_resumes(
-    stalled, clean_hash, tmp_path, victim, status, message
+    cli, monkeypatch, stalled, clean_hash, tmp_path, victim, status, message
 ):
     if victim == "group":
         os.killpg(stalled.pid, signal.SIGINT)
@@ -107,7 +107,8 @@ def test_a_stopped_build_leaves_no_process_and_resumes(
             assert process.status() == psutil.STATUS_ZOMBIE
     assert not (tmp_path / "out/manifest.json").exists()
     (tmp_path / "go").touch()
-    assert stalled.again().returncode == 0
+    monkeypatch.chdir(tmp_path)
+    assert cli(*stalled.flags, "--workers=1")[0] == 0
     assert preshuffle.verify(tmp_path / "out").content_hash == clean_hash
 
 
@@ -119,7 +120,7 @@ def test_a_second_build_on_one_output_is_turned_away(stalled, clean_hash, settin
     assert preshuffle.verify(tmp_path / "out").content_hash == clean_hash
 
 
-def test_a_failed_write_is_one_line_and_resumes(small_flags, tmp_path):
+def test_a_failed_write_is_one_line_and_resumes(cli, monkeypatch, small_flags, tmp_path):
     """A limit on file size fails a write as a full disk does, and needs no privileges."""
     write_shard(tmp_path / "in/a.jsonl", ["1 2 3 4 5 6 7 8 9 " * 200_000])
     flags = [
@@ -138,7 +139,8 @@ def test_a_failed_write_is_one_line_and_resumes(small_flags, tmp_path):
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert ".tokens: File too large; free some space" in result.stderr.splitlines()[-1]
     assert not list(tmp_path.rglob("*.partial")) and not list(tmp_path.rglob("manifest.json"))
-    assert run_command(*flags, cwd=tmp_path).returncode == 0
+    monkeypatch.chdir(tmp_path)
+    assert cli(*flags, "--workers=1")[0] == 0
 
 
 def test_a_build_that_cannot_fit_does_not_start(shards, settings_for, monkeypatch, tmp_path):

@@ -5,19 +5,18 @@ import io
 import math
 import random
 
-import apache_beam as beam
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 import preshuffle
-from preshuffle.building.rerun import lock_output
 from preshuffle.interop.replay.launch import launch_replay
 from preshuffle.interop.replay.settings import ReplaySettings
+from preshuffle.running.datasets import DatasetOutput
+from preshuffle.running.output import lock
 from tests import neox, reference
 from tests.corpus import file_bytes, read_rows
-from transforms.replay import ReplayCorpus
+from tests.launching import launched, run_twice_over
 
 KINDS = ("doc_idx", "sample_idx", "shuffle_idx")
 EXAMPLE = [[10 * (d + 1) + j for j in range(n)] for d, n in enumerate([3, 5, 2, 7, 4, 6])]
@@ -123,8 +122,7 @@ def test_any_runner_may_repeat_every_bundle(corpus, tmp_path, local):
     shape = {"seq_length": 8, "batch_size": 4, "steps": 50, "samples": 200}
     sizes = {"partitions": 4, "block_size": 0.001}
     settings = ReplaySettings(input=corpus, output=tmp_path / "out", **shape, **sizes)
-    with beam.Pipeline(FnApiRunner(bundle_repeat=1)) as root:
-        root | ReplayCorpus(launch_replay(settings, local=local, cores=2))
+    run_twice_over(launched(launch_replay, settings, DatasetOutput.at(settings.output), local))
     preshuffle.verify(tmp_path / "out")
     assert read_rows(tmp_path / "out") == neox.draw(SEQUENCES, 200, 8).rows[:200]
 
@@ -226,7 +224,7 @@ def test_reruns_behave_as_a_builds_do(replay, cli, corpus, tmp_path):
     assert "was built with --seed 1234, not 1" in replay("--steps=20", "--seed=1")[2]
     neox.write_pair(corpus, SEQUENCES[::-1])
     assert "other input (text.bin differs)" in replay("--steps=20")[2]
-    with lock_output(str(out)):
+    with lock(DatasetOutput.at(str(out))):
         assert "another build is writing" in replay("--steps=20", "--overwrite")[2]
     assert file_bytes(out) == first
     assert replay("--steps=3", "--overwrite")[0] == 0

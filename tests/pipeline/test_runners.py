@@ -15,7 +15,7 @@ from pipeline.runners import choose_runner
 from pipeline.runners.failures import job_error
 from preshuffle import DataError, UsageError
 from preshuffle.options import options
-from tests.corpus import file_bytes
+from tests.corpus import file_bytes, run_command
 from tests.generated import ROOT
 
 
@@ -35,9 +35,29 @@ def test_the_direct_runner_is_local(flags):
 
 
 def test_choosing_the_local_runner_does_not_import_beam():
-    program = "import sys, pipeline.run_build as b; b.choose_runner([])\n"
+    program = "import sys, pipeline.driver as b; b.choose_runner([])\n"
     program += "sys.exit('apache_beam' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("mode", ["multi_processing", "multi_threading"])
+def test_beams_own_workers_read_each_record_once(mode, built, shards, small_flags, tmp_path):
+    """The folder's transforms.py must not hide ours from them either."""
+    (tmp_path / "transforms.py").write_text(
+        "def note(text, record):\n    print(end='.', file=open('seen', 'a'))\n    return True"
+    )
+    flags = ["--input=in", "--output=out", "--workers=2", "--filter-function=transforms:note"]
+    done = run_command("build", *small_flags, *flags, f"--direct_running_mode={mode}", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert len((tmp_path / "seen").read_text()) == 300
+    assert file_bytes(tmp_path / "out/data") == file_bytes(built / "data")
+
+
+def test_an_error_in_beams_own_worker_ends_in_the_usual_line(cli, small_flags, tmp_path):
+    (tmp_path / "a.jsonl").write_text("{")
+    flags = ["--input", tmp_path / "a.jsonl", "--output", tmp_path / "out", *small_flags]
+    status, _, error = cli("build", *flags, "--direct_running_mode=multi_threading")
+    assert (status, error.splitlines(keepends=True)[-1]) == cli("build", *flags)[::2]
 
 
 FLINK = "--runner=FlinkRunner --flink_master=127.0.0.1:9"

@@ -201,7 +201,7 @@ def test_the_template_writes_a_job_file(api, folder, dataflow, small):
     assert IMAGE.partition("=")[2] in json.dumps(job["environment"])
     assert staged_graph(folder).root_transform_ids
     assert not api.jobs
-    [order] = [name for name in storage.sizes(f"{folder}/out") if name.endswith("/order")]
+    [order] = [name for name in storage.sizes(f"{folder}/out") if name.endswith("/tasks")]
     listed = storage.read(f"{folder}/out/{order}")
     assert all(f"0{number}.jsonl.zst".encode() in listed for number in range(3))
 

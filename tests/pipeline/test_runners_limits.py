@@ -12,21 +12,27 @@ from apache_beam.portability.api import beam_runner_api_pb2
 from apache_beam.runners.portability.fn_api_runner import translations
 
 import transforms
-from preshuffle.building.blocks import Block
-from preshuffle.building.census import Census, PlacedBlock
-from preshuffle.building.launch import launch, read_order
+from preshuffle.building.blocks import Block, BlockList, NumberedBlock
+from preshuffle.building.launch import launch_build
 from preshuffle.formats.hashing import checksum
 from preshuffle.planning.plan import Extent, make_plan
 from preshuffle.planning.schedule import Schedule, Stream
-from preshuffle.running.exchange import send
+from preshuffle.running.datasets import DatasetOutput
+from preshuffle.running.exchange import Keyed, send
+from preshuffle.running.tasks import read_tasks
+from tests.launching import launched
 
 # Dataflow's limit for a shuffled value, the lowest of any runner's.
 ELEMENT_LIMIT = 80 * 10**6
 
 
+def for_cluster(settings):
+    return launched(launch_build, settings, DatasetOutput.at(settings.output))
+
+
 @pytest.fixture
 def job(shards, settings_for):
-    return launch(settings_for(), local=False, cores=256)
+    return for_cluster(settings_for())
 
 
 def cluster_graph(job):
@@ -40,15 +46,16 @@ def test_every_parallel_step_follows_a_shuffle(job):
     graph = cluster_graph(job)
     leaves = [t for t in graph.components.transforms.values() if not t.subtransforms]
     producers = {output: leaf for leaf in leaves for output in leaf.outputs.values()}
-    steps = [leaf for leaf in leaves if "_RunStepFn" in leaf.unique_name]
-    assert len(steps) >= 9
-    for step in steps:
+    names = "TokenizeTask RouteIndex SelectDocuments ShuffleDocuments SortDocuments PackSequences"
+    names += " CutSpans AssemblePart WriteChunk"
+    for name in names.split():
+        (step,) = (leaf for leaf in leaves if f"/{name}/ParDo" in leaf.unique_name)
         chain = [step]
         while chain[-1].spec.urn == common_urns.primitives.PAR_DO.urn:
             chain.append(producers[translations.only_element(main_inputs(chain[-1]))])
         assert chain[-1].spec.urn == common_urns.primitives.GROUP_BY_KEY.urn, step.unique_name
         # A group of parcels that passed through another function could become one huge element.
-        assert "Exchange" not in chain[-1].unique_name or len(chain) == 2, step.unique_name
+        assert "Reshuffle" in chain[-1].unique_name or len(chain) == 2, step.unique_name
 
 
 def main_inputs(transform):
@@ -60,19 +67,19 @@ def test_the_graph_does_not_grow_with_the_input(settings_for, tmp_path):
     (tmp_path / "in").mkdir()
     for number in range(30_000):
         (tmp_path / f"in/{number}.jsonl").write_text('{"text": "a"}\n')
-    job = launch(settings_for(), local=False, cores=256)
-    assert len(read_order(job).shards) == 30_000
+    job = for_cluster(settings_for())
+    assert len(read_tasks(job).shards) == 30_000
     assert cluster_graph(job).ByteSize() < 500_000
 
 
 def test_a_large_table_travels_in_small_parcels(job):
     rows = ELEMENT_LIMIT // 8
     table = pa.table({"number": np.arange(rows)})
-    sizes = [len(each.content) for each in send(job, "any", "one", table, np.zeros(rows, int))]
+    sizes = [len(each.content) for each in send(Keyed(table, np.zeros(rows, int)), None, "one")]
     assert sum(sizes) > ELEMENT_LIMIT > 8 * max(sizes)
 
 
-def test_the_piles_plan_and_census_are_small(job):
+def test_the_piles_plan_and_list_of_blocks_are_small(job):
     """Each is one element, and they are the only ones that grow with the input."""
     documents, tokens, blocks = 211 * 10**6, 334 * 10**9, 825 * 4
     settings = dataclasses.replace(job.settings, seq_length=2048, batch_size=1024)
@@ -84,7 +91,6 @@ def test_the_piles_plan_and_census_are_small(job):
     placed = []
     for number in range(blocks):
         name, *checksums = (checksum(f"{number}{kind}".encode()) for kind in "abc")
-        block = Block(name, number, documents // blocks, tokens // blocks, *checksums)
-        placed.append(PlacedBlock(block, number, number * block.records))
-    census = Census(blocks=placed, records=documents, tokens=tokens)
-    assert len(pickle.dumps([plan, census])) < ELEMENT_LIMIT / 100
+        block = Block(name, True, documents // blocks, *checksums)
+        placed.append(NumberedBlock(block, number, number * block.records, documents))
+    assert len(pickle.dumps([plan, BlockList(placed, documents)])) < ELEMENT_LIMIT / 100

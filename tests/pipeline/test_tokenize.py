@@ -5,15 +5,14 @@ import os
 
 import numpy as np
 import pytest
-from apache_beam import Pipeline
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from pipeline.run_tokenize import tokenize_graph
 from preshuffle.formats.megatron import read_index
-from preshuffle.interop.tokenize.job import launch_pairs
+from preshuffle.interop.settings import pair_output
+from preshuffle.interop.tokenize.launch import launch_tokenize
 from preshuffle.interop.tokenize.settings import TokenizeSettings
 from tests.corpus import file_bytes, write_shard
+from tests.launching import launched, run_twice_over
 
 
 def read_pair(prefix):
@@ -70,8 +69,7 @@ def test_a_cluster_that_repeats_steps_writes_the_same(tokenize, shards, pythia, 
         per_shard=True,
         block_size=0.005,
     )
-    with Pipeline(FnApiRunner(bundle_repeat=1)) as root:
-        tokenize_graph(root, launch_pairs(settings, local=False, cores=256))
+    run_twice_over(launched(launch_tokenize, settings, pair_output(settings.output_prefix)))
     written = file_bytes(tmp_path / "cluster")
     assert {n: data for n, data in written.items() if n[0] != "."} == file_bytes(tmp_path / "out")
 

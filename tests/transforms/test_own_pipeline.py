@@ -7,6 +7,7 @@ from apache_beam.testing.util import assert_that, equal_to
 
 import pipeline
 import preshuffle
+import transforms
 from tests.corpus import file_bytes, write_shards
 from transforms import TokenizeShards, TokenizeTexts, WriteDataset
 
@@ -34,3 +35,21 @@ def test_mistakes_show_at_construction(settings_for):
         WriteDataset(settings_for())
     with pytest.raises(ValueError, match="no order"):
         TokenizeTexts(pipeline.prepare(settings_for(input=(), shuffle="none")))
+
+
+def test_the_stages_of_a_build_can_be_wired_by_hand(built, shards, settings_for, tmp_path):
+    """These keys are released."""
+    job = pipeline.prepare(settings_for())
+    with beam.Pipeline(FnApiRunner()) as root:
+        receipts = root | TokenizeShards(job)
+        selected = receipts | transforms.SelectDocuments(job)
+        schedule = selected["schedule"]
+        inputs = {"documents": selected["documents"], "schedule": schedule}
+        plan = (stream := inputs | transforms.ShuffleDocuments(job))["plan"]
+        packed = {"pieces": stream["pieces"], "plan": plan} | transforms.PackSequences(job)
+        inputs = {"spans": packed["spans"], "census": selected["census"], "plan": plan}
+        parts = inputs | transforms.AssembleRows(job)
+        chunks = {"parts": parts, "plan": plan} | transforms.WriteChunks(job)
+        reports = (receipts, stream["reports"], packed["reports"], chunks) | beam.Flatten()
+        {"reports": reports, "schedule": schedule, "plan": plan} | transforms.WriteManifest(job)
+    assert file_bytes(tmp_path / "out/data") == file_bytes(built / "data")

@@ -12,8 +12,9 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 import pipeline
 import preshuffle
 from preshuffle.running import exchange
+from preshuffle.running.steps import Call
 from tests.corpus import file_bytes
-from transforms import TokenizeShards, WriteDataset, steps
+from transforms import TokenizeShards, WriteDataset
 
 
 class Crash(Exception):
@@ -39,25 +40,19 @@ def crash_at_rename(number):
 def attempted(monkeypatch):
     """Makes every step fail before and after its first output, then run twice."""
     names = set()
-    run_step, call = steps.run_step, steps.run_summary
+    real = Call.__call__
 
-    def unreliable_step(step, *arguments):
-        names.add(step.__name__)
-        for number in range(2):
+    def unreliable(call, *arguments, **options):
+        names.add(call.step.__name__)
+        is_last = call.step.__name__ == "finish"
+        for number in range(8 if is_last else 2):
             with crash_at_rename(number):
-                next(iter(run_step(step, *arguments)), None)
-        list(run_step(step, *arguments))
-        return run_step(step, *arguments)
+                outputs = real(call, *arguments, **options)
+                list(outputs if is_last else itertools.islice(outputs, 2))
+        list(real(call, *arguments, **options))
+        return real(call, *arguments, **options)
 
-    def unreliable_summary(function, *arguments):
-        names.add(function.__name__)
-        for number in range(6):
-            with crash_at_rename(number):
-                call(function, *arguments)
-        return call(function, *arguments)
-
-    monkeypatch.setattr(steps, "run_step", unreliable_step)
-    monkeypatch.setattr(steps, "run_summary", unreliable_summary)
+    monkeypatch.setattr(Call, "__call__", unreliable)
     return names
 
 

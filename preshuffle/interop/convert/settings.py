@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from preshuffle.building.settings import RunSettings
+from preshuffle.building.settings import OutputSettings, TextSettings
 from preshuffle.errors import UsageError
 from preshuffle.filtering.settings import FilterSettings
 from preshuffle.options import Group, borrowed, ignored, option
+from preshuffle.planning.settings import RowSettings
 from preshuffle.reading.settings import InputSettings, ReadSettings
 
 
@@ -20,38 +21,29 @@ class LineSettings(Group):
         metavar="FILE",
         aliases=("--output_path",),
     )
-    overwrite: bool = option(False, "Replace files that exist.")
+    overwrite: bool = borrowed(OutputSettings, "overwrite")
     json_key: str = option("text", "The key under which each line holds its text.", metavar="KEY")
     no_merge: bool = option(
         False,
         "Write a file for each shard, unshuffled, in the folder X: a.txt gives X/a.txt.jsonl.",
     )
     no_shuffle: bool = option(False, "Keep the input order, with shards sorted by path.")
-    seed: int = option(1234, "Chooses the order of the documents.", minimum=0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ConvertRunSettings(Group):
-    """How the job runs (none of these changes the result)."""
-
-    workers: int | None = borrowed(RunSettings, "workers")
-    block_size: float | None = borrowed(
-        RunSettings,
-        "block_size",
-        help="MiB of text a worker reads or sorts at once. Default: 32 here, 256 on a cluster.",
-    )
+    seed: int = borrowed(RowSettings, "seed", help="Chooses the order of the documents.")
     log_interval: int | None = ignored("progress is shown by time")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertSettings(
-    InputSettings, LineSettings, ReadSettings, FilterSettings, ConvertRunSettings
-):
+class ConvertSettings(InputSettings, LineSettings, TextSettings):
     """Every setting of `convert`."""
 
     input: tuple[str, ...] = borrowed(InputSettings, "input", "--input_path")
     doc_separator: str | None = borrowed(ReadSettings, "doc_separator", "--doc_spliter")
     min_doc_length: int = borrowed(FilterSettings, "min_doc_length", default=10)
+    block_size: float | None = borrowed(
+        TextSettings,
+        "block_size",
+        help="MiB of text a worker reads or sorts at once. Default: 32 here, 256 on a cluster.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

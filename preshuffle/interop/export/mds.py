@@ -8,8 +8,7 @@ import json
 import os
 import re
 import struct
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,9 @@ import xxhash
 from preshuffle import storage
 from preshuffle.arrays import offsets
 from preshuffle.errors import DataError, UsageError
-from preshuffle.interop.export.job import SCRATCH_NAME, StagedPart, Target
 from preshuffle.loading.rows import Rows
+from preshuffle.running.output import Output
+from preshuffle.running.run import Run
 
 _INDEX = "index.json"
 _FILE_NAME = re.compile(r"shard\.[0-9]{5,}\.mds")
@@ -36,55 +36,40 @@ _COLUMNS = {
 _DESCRIPTION = json.dumps(_COLUMNS, sort_keys=True).encode()
 # A sample's offset, size, shape code and length.
 _MOST_BYTES_BESIDE_TOKENS = 4 + 4 + 1 + 4
-_MOVES_AT_ONCE = 16
 
 
-class MdsTarget(Target):
-    def __init__(self, output: str, overwrite: bool) -> None:
-        self._folder = storage.absolute(output)
-        if storage.is_local(output) and os.path.isfile(self._folder):
-            raise UsageError(f"--output {output} is a file; name a folder")
-        storage.check_writable(self._folder)
-        self.runs = storage.join(self._folder, SCRATCH_NAME)
-        for name in () if overwrite else storage.entries(self._folder):
-            if name == _INDEX or _FILE_NAME.fullmatch(name):
-                place = storage.shown(storage.join(self._folder, name))
-                raise UsageError(f"{place} exists; add --overwrite to replace it")
+def mds_output(given: str) -> Output:
+    folder = storage.absolute(given)
+    if storage.is_local(given) and os.path.isfile(folder):
+        raise UsageError(f"--output {given} is a file; name a folder")
+    paths = f"{re.escape(_INDEX)}|{_FILE_NAME.pattern}"
+    return Output(url=folder, folder=folder, hidden_name=f".{_INDEX}.preshuffle", paths=paths)
 
-    def token_type(self, highest_id: int) -> np.dtype[Any]:
-        return np.dtype("<i4")
 
-    def rows_within(self, size: int, row_bytes: int) -> int:
-        return (size - 8 - len(_DESCRIPTION)) // (row_bytes + _MOST_BYTES_BESIDE_TOKENS)
+def rows_within(size: int, row_bytes: int) -> int:
+    """Returns how many rows, of so many bytes of tokens each, fit in a file of `size` bytes."""
+    return (size - 8 - len(_DESCRIPTION)) // (row_bytes + _MOST_BYTES_BESIDE_TOKENS)
 
-    def stage(self, scratch: str, number: int, rows: Rows) -> StagedPart:
-        digest, size = xxhash.xxh64(), 0
-        with storage.open_write(storage.join(scratch, _file_name(number))) as file:
-            for piece in encode_rows(rows):
-                file.write(piece)
-                digest.update(piece)
-                size += len(piece)
-        return StagedPart(number, len(rows), size, digest.hexdigest())
 
-    def publish(self, scratch: str, parts: Sequence[StagedPart]) -> None:
-        index = storage.join(self._folder, _INDEX)
-        stale = _exported_files(index) - {_file_name(part.number) for part in parts}
-        storage.remove(index)
-        with ThreadPoolExecutor(_MOVES_AT_ONCE) as threads:
-            list(threads.map(storage.remove, [storage.join(self._folder, n) for n in stale]))
-            list(threads.map(lambda part: self._move(scratch, part), parts))
-        listing = {"shards": list(map(_entry, parts)), "version": 2, "written_by": "preshuffle"}
-        storage.write(index, json.dumps(listing, sort_keys=True).encode())
+def stage_file(run: Run, number: int, rows: Rows) -> dict[str, Any]:
+    """Returns the file's entry in the index."""
+    digest, size, name = xxhash.xxh64(), 0, f"shard.{number:05}.mds"
+    with storage.open_write(storage.join(run.staging, name)) as file:
+        for piece in encode_rows(rows):
+            file.write(piece)
+            digest.update(piece)
+            size += len(piece)
+    described = {"basename": name, "bytes": size, "hashes": {"xxh64": digest.hexdigest()}}
+    return {**_COLUMNS, "samples": len(rows), "raw_data": described, "zip_data": None}
 
-    def _move(self, scratch: str, part: StagedPart) -> None:
-        name = _file_name(part.number)
-        source, target = storage.join(scratch, name), storage.join(self._folder, name)
-        try:
-            storage.move(source, target)
-        except FileNotFoundError:
-            # An earlier attempt may have moved it.
-            if not storage.exists(target) or storage.size(target) != part.size:
-                raise
+
+def stage_index(run: Run, entries: list[dict[str, Any]]) -> tuple[list[str], list[str]]:
+    """Returns the names of all staged files, and of those left over from an earlier export."""
+    listing = {"shards": entries, "version": 2, "written_by": "preshuffle"}
+    storage.write(storage.join(run.staging, _INDEX), json.dumps(listing, sort_keys=True).encode())
+    names = [entry["raw_data"]["basename"] for entry in entries]
+    stale = _exported_files(storage.join(run.output.folder, _INDEX)).difference(names)
+    return [*names, _INDEX], sorted(stale)
 
 
 def encode_rows(rows: Rows) -> Iterator[bytes | memoryview]:
@@ -113,16 +98,6 @@ def _sample_header(length: int) -> bytes:
     code = (length >= 2**8) + (length >= 2**16)
     shape = bytes([4 + code]) + length.to_bytes(2**code, "little")
     return struct.pack("<I", len(shape) + 4 * length) + shape
-
-
-def _file_name(number: int) -> str:
-    return f"shard.{number:05}.mds"
-
-
-def _entry(part: StagedPart) -> dict[str, Any]:
-    hashes = {"xxh64": part.checksum}
-    file = {"basename": _file_name(part.number), "bytes": part.size, "hashes": hashes}
-    return {**_COLUMNS, "samples": part.rows, "raw_data": file, "zip_data": None}
 
 
 def _exported_files(index: str) -> set[str]:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from preshuffle.building.settings import OutputSettings, RunSettings
 from preshuffle.errors import UsageError
-from preshuffle.options import Group, option
+from preshuffle.options import Group, borrowed, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,17 +19,14 @@ class ExportSettings(Group):
         "", "For megatron, the prefix of X.bin and X.idx. For mds, a folder.", metavar="X"
     )
     split: Literal["train", "validation"] = option("train", "The split to export.")
-    overwrite: bool = option(False, "Replace an existing output, once the new one is ready.")
-    part_size: float = option(
-        64.0,
-        "MiB of rows that a worker encodes at once. For mds, the largest size of a file.",
-        metavar="MIB",
-        minimum=0.000001,
-        maximum=1024,
+    overwrite: bool = borrowed(OutputSettings, "overwrite")
+    part_size: float = borrowed(
+        RunSettings,
+        "part_size",
+        default=64.0,
+        help="MiB of rows that a worker encodes at once. For mds, the largest size of a file.",
     )
-    workers: int | None = option(
-        None, "Processes on this machine. Default: all usable cores.", minimum=1, maximum=1024
-    )
+    workers: int | None = borrowed(RunSettings, "workers")
 
     def __post_init__(self) -> None:
         super().__post_init__()

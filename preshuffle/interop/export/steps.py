@@ -1,78 +1,98 @@
-"""The steps of an export: prepare it, stage each part, and publish them all."""
+"""The steps of an export: prepare it, encode each part, and publish them all.
 
-import contextlib
-import os
-import uuid
+For mds a part is one file. For megatron it is a small pair, each row one sequence and one document.
+"""
+
+import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from preshuffle import storage
-from preshuffle.building.rerun import lock_output
 from preshuffle.errors import DataError
-from preshuffle.formats.layout import Layout, Split
-from preshuffle.formats.manifest import find_manifest
-from preshuffle.interop.export.job import Export, StagedPart, Target
-from preshuffle.interop.export.mds import MdsTarget
-from preshuffle.interop.export.megatron import MegatronTarget
+from preshuffle.formats.megatron import megatron_dtype, write_index
+from preshuffle.interop.export import mds
 from preshuffle.interop.export.settings import ExportSettings
-from preshuffle.loading import catalog
-from preshuffle.loading.dataset import RETRIES, TIMEOUT
-from preshuffle.loading.fetching import Fetcher
+from preshuffle.interop.files import Result, publish_files
+from preshuffle.interop.merge import check_pair, concatenate
+from preshuffle.interop.settings import pair_output
+from preshuffle.loading.dataset import Dataset
 from preshuffle.loading.reader import RowReader
 from preshuffle.loading.rows import Rows
-from preshuffle.running import progress
+from preshuffle.running.counts import Counts
+from preshuffle.running.output import Output, refuse_existing
+from preshuffle.running.run import Progress, Run, begin
 
 
-def prepare_export(dataset: str, settings: ExportSettings, *, local: bool, cores: int) -> Export:
-    """Checks the dataset and the output, and divides the rows into parts. Writes nothing."""
-    reader, layout = _open(storage.absolute(dataset), settings.split)
-    kind = MdsTarget if settings.format == "mds" else MegatronTarget
-    target: Target = kind(settings.output, settings.overwrite)
-    if layout is not None:
-        row_length, dtype = layout.row_length, target.token_type(layout.highest_id)
+@dataclass(frozen=True, kw_only=True)
+class Export(Run):
+    """A prepared export. A part is `part_rows` consecutive rows."""
+
+    settings: ExportSettings
+    reader: RowReader
+    dtype: np.dtype[Any]
+    part_rows: int
+
+    @property
+    def rows(self) -> int:
+        return len(self.reader.catalog.places)
+
+    @property
+    def parts(self) -> int:
+        return -(-self.rows // self.part_rows)
+
+
+@dataclass(frozen=True)
+class EncodedRows:
+    """One part, with its `entry` in the index if it is an .mds file."""
+
+    number: int
+    rows: int
+    entry: dict[str, Any]
+
+
+def export_output(settings: ExportSettings) -> Output:
+    if settings.format == "mds":
+        return mds.mds_output(settings.output)
+    return pair_output(settings.output, "--output")
+
+
+def launch_export(url: str, settings: ExportSettings, run: Run) -> Export:
+    """Checks the dataset and the output, and divides the rows into parts."""
+    dataset, as_mds, output = Dataset(url, settings.split), settings.format == "mds", run.output
+    if not dataset.num_rows:
+        raise DataError(f"the {settings.split} split of {storage.shown(url)} has no rows to export")
+    if as_mds:
+        names = filter(re.compile(output.paths).fullmatch, storage.entries(output.folder))
+        refuse_existing((storage.join(output.folder, name) for name in names), settings.overwrite)
+    else:
+        refuse_existing([f"{output.url}.bin", f"{output.url}.idx"], settings.overwrite)
+    if dataset.manifest:
+        layout = dataset.manifest.splits[settings.split].layout
+        row_length, highest_id = layout.row_length, layout.highest_id
     else:
         # A bare folder has only its rows to go by.
-        first = reader.batch(reader.catalog.places.start // reader.catalog.batch_size)
-        row_length = max(1, int(first.lengths.max()))
-        dtype = target.token_type(0 if first.tokens.dtype == np.uint16 else 2**31 - 1)
-    size = int(settings.part_size * 2**20)
-    part_rows = max(1, target.rows_within(size, row_length * dtype.itemsize))
-    return Export(
-        run_id=uuid.uuid4().hex,
-        runs=target.runs,
-        local=local,
-        workers=min(settings.workers or cores, -(-len(reader.catalog.places) // part_rows)),
-        reader=reader,
-        target=target,
-        dtype=dtype,
-        part_rows=part_rows,
-    )
+        first = dataset.batch(dataset.first_batch)
+        row_length, highest_id = max(1, first.shape[1]), (first.dtype != np.uint16) * (2**31 - 1)
+    dtype = np.dtype("<i4") if as_mds else megatron_dtype(highest_id)
+    size, row_bytes = run.size_in_bytes(settings.part_size), row_length * dtype.itemsize
+    part_rows = max(1, mds.rows_within(size, row_bytes) if as_mds else size // row_bytes)
+    begin(run)
+    workers = min(settings.workers or run.workers, -(-dataset.num_rows // part_rows))
+    fields = {"reader": dataset._reader, "dtype": dtype, "part_rows": part_rows}
+    return run.extended(Export, settings=settings, workers=workers, **fields)
 
 
-@contextlib.contextmanager
-def begin_export(job: Export) -> Iterator[None]:
-    """Opens the scratch folder for the block, and removes it if the block fails."""
-    with lock_output(job.runs):
-        if storage.is_local(job.runs):
-            # The lock shows that the runs which left these are over.
-            for name in os.listdir(job.runs):
-                storage.remove_tree(storage.join(job.runs, name))
-        try:
-            storage.write(_pending(job), b"pending")
-            progress.report("assemble", found=_batches_before(job, job.rows))
-            yield
-        except BaseException:
-            with contextlib.suppress(OSError):
-                storage.remove_tree(job.scratch)
-            raise
-    if storage.is_local(job.runs):
-        with contextlib.suppress(OSError):
-            os.rmdir(job.runs)
+def list_parts(job: Export, _: bytes) -> Iterator[Any]:
+    yield Progress("assemble", found=_batches_before(job, job.rows))
+    yield from range(job.parts)
 
 
-def stage_part(job: Export, number: int) -> Iterator[StagedPart]:
-    places = job.places(number)
+def encode_part(job: Export, number: int) -> Iterator[Any]:
+    first = number * job.part_rows
+    places = job.reader.catalog.places[first:][: job.part_rows]
     rows = job.reader.read(places.start, places.stop)
     tokens = np.ascontiguousarray(rows.tokens, job.dtype)
     if not np.can_cast(rows.tokens.dtype, job.dtype) and (wrong := tokens != rows.tokens).any():
@@ -80,39 +100,33 @@ def stage_part(job: Export, number: int) -> Iterator[StagedPart]:
             f"{job.reader.name} holds the token id {rows.tokens[wrong.argmax()]}, which does not "
             f"fit in {job.dtype.name}; check the dataset"
         )
-    yield job.target.stage(job.scratch, number, Rows(tokens, rows.lengths))
-    first = number * job.part_rows
-    done = _batches_before(job, first + len(places)) - _batches_before(job, first)
-    progress.report("assemble", done=done)
-
-
-def publish_parts(job: Export, parts: Iterable[StagedPart]) -> None:
-    """Makes the output and removes the scratch files. A second call does nothing."""
-    if storage.exists(_pending(job)):
-        by_number = {part.number: part for part in parts}
-        rows = sum(part.rows for part in by_number.values())
-        if rows != job.rows:
-            raise DataError(f"the runner delivered {rows:,} of {job.rows:,} rows; run again")
-        job.target.publish(job.scratch, [by_number[number] for number in range(job.parts)])
-        storage.remove(_pending(job))
-    storage.remove_tree(job.scratch)
-
-
-def _open(url: str, split: Split) -> tuple[RowReader, Layout | None]:
-    fetcher = Fetcher(cache=None, retries=RETRIES, timeout=TIMEOUT)
-    manifest = fetcher.attempt(url, lambda: find_manifest(url))
-    if manifest is None:
-        found, layout = catalog.from_bare_folder(url, split, fetcher), None
+    if job.settings.format == "mds":
+        yield EncodedRows(
+            number, len(rows), mds.stage_file(job, number, Rows(tokens, rows.lengths))
+        )
     else:
-        found, layout = catalog.from_manifest(url, split, manifest), manifest.splits[split].layout
-    if not found.places:
-        raise DataError(f"the {split} split of {storage.shown(url)} has no rows to export")
-    return RowReader(storage.shown(url), found, fetcher), layout
+        prefix, count = storage.join(job.scratch, str(number)), len(rows)
+        storage.write(f"{prefix}.bin", tokens.data)
+        with storage.open_write(f"{prefix}.idx") as file:
+            write_index(file, job.dtype, [rows.lengths], [np.arange(count + 1)], count, count)
+        yield EncodedRows(number, count, {})
+    done = _batches_before(job, first + len(places)) - _batches_before(job, first)
+    yield Progress("assemble", done=done)
 
 
-def _pending(job: Export) -> str:
-    """Names a file that exists from the launch until the output is whole."""
-    return storage.join(job.scratch, "pending")
+def finish_export(job: Export, encoded: Iterable[EncodedRows]) -> Iterator[str]:
+    def stage() -> tuple[list[str], list[str]]:
+        parts = {part.number: part for part in encoded}
+        if (rows := sum(part.rows for part in parts.values())) != job.rows:
+            raise DataError(f"the runner delivered {rows:,} of {job.rows:,} rows; run again")
+        if job.settings.format == "mds":
+            return mds.stage_index(job, [parts[number].entry for number in range(job.parts)])
+        name = job.output.path_of(job.output.url)
+        pairs = [check_pair(storage.join(job.scratch, str(number))) for number in range(job.parts)]
+        concatenate(pairs, storage.join(job.staging, name))
+        return [f"{name}.bin", f"{name}.idx"], []
+
+    yield publish_files(job, stage, Result(Counts()), job.settings.overwrite)
 
 
 def _batches_before(job: Export, row: int) -> int:

@@ -1,17 +1,13 @@
 """What every step of a replay knows, and all that happens before they run."""
 
-import dataclasses
-import uuid
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from preshuffle import options, storage
 from preshuffle.building import rerun
-from preshuffle.building.claim import claim_output
-from preshuffle.building.job import DatasetRun, size_in_bytes
+from preshuffle.building.job import DatasetRun
 from preshuffle.errors import UsageError
-from preshuffle.formats.manifest import Manifest, OutputFile, find_manifest
+from preshuffle.formats.manifest import Manifest, OutputFile
 from preshuffle.interop.replay.corpus import Corpus, OpenPair, describe, open_pair
 from preshuffle.interop.replay.maps import Maps, compute_maps, find_maps
 from preshuffle.interop.replay.order import (
@@ -24,7 +20,7 @@ from preshuffle.interop.replay.order import (
 )
 from preshuffle.interop.replay.settings import ReplaySettings, TrainingSettings
 from preshuffle.reading.shards import Shard
-from preshuffle.running import progress, publish
+from preshuffle.running.run import Run, begin
 
 _TOKENS_WORTH_A_PROCESS = 2**22
 # A block's spans grow with the epochs. Beyond this many, blocks shrink to make up for it.
@@ -49,38 +45,29 @@ class Replay(DatasetRun):
         return (*self.corpus.slices, *self.other_inputs)
 
 
-def launch_replay(settings: ReplaySettings, *, local: bool, cores: int) -> Replay | Manifest:
-    """Returns a replay that is ready to run, or the manifest if the output is what was asked for.
-
-    The caller holds `rerun.lock_output`.
-    """
-    pair, output = open_pair(settings.input), storage.absolute(settings.output)
+def launch_replay(settings: ReplaySettings, run: Run) -> Replay | None:
+    """Returns a replay that is ready to run, or None if the output is what was asked for."""
+    pair = open_pair(settings.input)
     given = find_maps(settings.index_maps, pair.name, settings) if settings.index_maps else None
     others = (pair.index_file, *(describe(array.url) for array in given or ()))
     inputs = (*pair.corpus.slices, *others)
-    claim = claim_output(settings, lambda old: _difference(old, settings, inputs), local=local)
-    if isinstance(claim, Manifest):
-        return claim
+    old, is_built = rerun.find_dataset(
+        run,
+        settings,
+        lambda old: _difference(old, settings) or rerun.files_difference(run, old, inputs),
+    )
+    if is_built:
+        return None
     asked = (settings.steps or 0) * settings.batch_size * settings.row_length
     worth_starting = 1 + max(asked, pair.arrays.token_count) // _TOKENS_WORTH_A_PROCESS
-    run = DatasetRun(
-        run_id=uuid.uuid4().hex,
-        runs=claim.runs,
-        local=local,
-        workers=settings.workers or min(cores, worth_starting),
-        output=output,
-        replaces=claim.replaces,
+    run = run.extended(Run, workers=settings.workers or min(run.workers, worth_starting))
+    begin(run)
+    order, maps = _order(run, old, pair, given, settings)
+    stream = lay_out(run, order, pair.arrays, settings)
+    return run.extended(
+        Replay,
+        replaces=old.build_id if old else None,
         part_size=settings.part_size,
-    )
-    try:
-        order, maps = _order(run, pair, given, settings)
-        stream = lay_out(run, order, pair.arrays, settings)
-    except BaseException:
-        publish.abandon(run)
-        raise
-    progress.report("plan", found=stream.partitions)
-    return Replay(
-        **dataclasses.asdict(run),
         settings=settings,
         corpus=pair.corpus,
         other_inputs=others,
@@ -100,29 +87,28 @@ def recorded(settings: ReplaySettings) -> dict[str, Any]:
     return values
 
 
-def _difference(old: Manifest, settings: ReplaySettings, inputs: Sequence[Shard]) -> str | None:
+def _difference(old: Manifest, settings: ReplaySettings) -> str | None:
     if "preshuffled" not in old.settings:
         return "holds a dataset that is no replay"
     for name, value in recorded(settings).items():
         if (was := old.settings.get(name, value)) != value:
             return f"was built with --{name.replace('_', '-')} {was}, not {value}"
-    return rerun.files_difference(storage.absolute(settings.output), old, inputs)
+    return None
 
 
 def _order(
-    run: DatasetRun, pair: OpenPair, given: Maps | None, settings: ReplaySettings
+    run: Run, old: Manifest | None, pair: OpenPair, given: Maps | None, settings: ReplaySettings
 ) -> tuple[StreamOrder, list[OutputFile]]:
     """Returns the order, and the maps that are to be files of the dataset."""
     if settings.preshuffled:
         return stored_order(pair.arrays, settings), []
-    old = find_manifest(run.output)
-    ours = {storage.join(run.output, file.path): file for file in old.files} if old else {}
+    ours = {storage.join(run.output.folder, file.path): file for file in old.files} if old else {}
     if given:
         check_maps(given, pair.arrays, settings.seq_length)
         # Maps of the dataset that is being replaced would otherwise be deleted with it.
         return mapped_order(given, settings), [ours[m.url] for m in given if m.url in ours]
     maps, files = compute_maps(run, pair.name, pair.arrays, settings)
-    for url in (storage.join(run.output, file.path) for file in files):
+    for url in (storage.join(run.output.folder, file.path) for file in files):
         if url not in ours and storage.exists(url):
             raise UsageError(
                 f"{storage.shown(url)} would be replaced; use it with --index-maps, or move it"
@@ -130,9 +116,7 @@ def _order(
     return mapped_order(maps, settings), files
 
 
-def _block_tokens(
-    run: DatasetRun, pair: OpenPair, stream: StreamTotals, settings: ReplaySettings
-) -> int:
-    by_size = size_in_bytes(settings.block_size, run.local) // pair.corpus.dtype.itemsize
+def _block_tokens(run: Run, pair: OpenPair, stream: StreamTotals, settings: ReplaySettings) -> int:
+    by_size = run.size_in_bytes(settings.block_size) // pair.corpus.dtype.itemsize
     shrink = max(1, stream.tokens // stream.used_tokens // _EPOCHS_PER_BLOCK)
     return max(1, min(by_size // shrink, -(-stream.used_tokens // run.workers)))

@@ -13,7 +13,6 @@ from numpy.typing import DTypeLike, NDArray
 
 from preshuffle import storage
 from preshuffle.arrays import Ints, expand, offsets, slices_by_weight
-from preshuffle.building.job import DatasetRun
 from preshuffle.errors import DataError, UsageError
 from preshuffle.formats.layout import INDEX_MAPS_FOLDER
 from preshuffle.formats.manifest import OutputFile
@@ -21,7 +20,8 @@ from preshuffle.formats.megatron import Index, index_slices
 from preshuffle.interop.replay.npy import StoredArray, open_array, write_array
 from preshuffle.interop.replay.settings import ReplaySettings
 from preshuffle.messages import listed
-from preshuffle.running.staging import stage, staged
+from preshuffle.running.datasets import stage, staged
+from preshuffle.running.run import Run
 
 _NAME = re.compile(r"([^/]*_indexmap_([0-9]+)ns_([0-9]+)sl_([0-9]+)s[^/]*)_doc_idx\.npy")
 _HELD_OUT = re.compile(r"_(valid|test)(_[0-9]+)?_indexmap_")
@@ -74,7 +74,7 @@ def find_maps(folder: str, corpus_name: str, settings: ReplaySettings) -> Maps:
 
 
 def compute_maps(
-    job: DatasetRun, corpus_name: str, index: Index, settings: ReplaySettings
+    job: Run, corpus_name: str, index: Index, settings: ReplaySettings
 ) -> tuple[Maps, list[OutputFile]]:
     """Stages the maps as files of the dataset. Holds one of them in memory at a time."""
     samples, length, count = settings.samples_asked, settings.seq_length, index.sequence_count

@@ -14,16 +14,14 @@ from numpy.typing import NDArray
 
 from preshuffle import storage
 from preshuffle.arrays import Ints, offsets, slices_by_weight
-from preshuffle.building.blocks import damaged_scratch
 from preshuffle.errors import DataError, UsageError
-from preshuffle.formats.hashing import checksum
 from preshuffle.formats.megatron import Index, index_slices
 from preshuffle.interop.replay.maps import Maps, row_starts
 from preshuffle.interop.replay.npy import StoredArray
 from preshuffle.interop.replay.settings import ReplaySettings
 from preshuffle.messages import error_at
 from preshuffle.reading.names import base_name
-from preshuffle.running.run import Run
+from preshuffle.running.run import Run, read_checked, write_checked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,9 +60,9 @@ def stored_order(index: Index, settings: ReplaySettings) -> StreamOrder:
     """Returns the order of a corpus whose sequences are the rows."""
     count, size = index.sequence_count, settings.batch_size
     rows = (settings.steps or max(1, count // size)) * size
-    for step in index_slices(min(rows, count)):
-        if (wrong := index.lengths[step] != settings.row_length).any():
-            number = step.start + int(wrong.argmax())
+    for entries in index_slices(min(rows, count)):
+        if (wrong := index.lengths[entries] != settings.row_length).any():
+            number = entries.start + int(wrong.argmax())
             raise DataError(
                 f"sequence {number:,} has {index.lengths[number]:,} tokens, and a row of "
                 f"--seq-length {settings.seq_length} has {settings.row_length:,}; set "
@@ -86,8 +84,8 @@ def mapped_order(maps: Maps, settings: ReplaySettings) -> StreamOrder:
         raise _too_few(count, rows, "the index maps hold", remedy)
     uids = _invert(maps.shuffle_idx)
     shared = sum(
-        int(np.count_nonzero((uids[:-1][step] < rows) & (uids[1:][step] < rows)))
-        for step in index_slices(count - 1)
+        int(np.count_nonzero((uids[:-1][entries] < rows) & (uids[1:][entries] < rows)))
+        for entries in index_slices(count - 1)
     )
     return StreamOrder(
         len(maps.doc_idx), maps.doc_idx.read, uids.__getitem__, settings.seq_length, rows, shared
@@ -112,8 +110,8 @@ def check_maps(maps: Maps, index: Index, seq_length: int) -> None:
 
 
 def _lengths(doc_idx: StoredArray, index: Index) -> Iterator[NDArray[Any]]:
-    for step in index_slices(len(doc_idx)):
-        sequences = doc_idx.read(step)
+    for entries in index_slices(len(doc_idx)):
+        sequences = doc_idx.read(entries)
         if len(wrong := sequences[(sequences < 0) | (sequences >= index.sequence_count)]):
             raise _misfit(doc_idx, f"it names sequence {wrong[0]:,} of {index.sequence_count:,}")
         yield index.lengths[sequences]
@@ -123,10 +121,10 @@ def _invert(shuffle_idx: StoredArray) -> NDArray[Any]:
     """Returns the uid of each row of the stream: [2, 0, 1] gives [1, 2, 0]."""
     count = len(shuffle_idx)
     uids = np.full(count, count, np.min_scalar_type(count))
-    for step in index_slices(count):
-        rows = shuffle_idx.read(step)
+    for entries in index_slices(count):
+        rows = shuffle_idx.read(entries)
         inside = (rows >= 0) & (rows < count)
-        uids[rows[inside]] = np.arange(step.start, step.stop)[inside]
+        uids[rows[inside]] = np.arange(entries.start, entries.stop)[inside]
     if uids.max() == count:
         problem = f"is no permutation: it lacks row {int(uids.argmax()):,}; copy it again"
         raise error_at(base_name(shuffle_idx.url), None, problem)
@@ -161,8 +159,8 @@ def lay_out(run: Run, order: StreamOrder, index: Index, settings: ReplaySettings
     """Writes the partitions that reach a written row."""
     used = np.zeros(index.sequence_count, bool)
     most, count, position = _most_spans(run, order, index, settings), 0, 0
-    for step in index_slices(order.items):
-        sequences = order.sequences(step)
+    for entries in index_slices(order.items):
+        sequences = order.sequences(entries)
         used[sequences] = True
         lengths = index.lengths[sequences].astype(np.int64)
         sequences, lengths = sequences[lengths > 0], lengths[lengths > 0]
@@ -180,7 +178,8 @@ def lay_out(run: Run, order: StreamOrder, index: Index, settings: ReplaySettings
                 count += 1
         position = int(bounds[-1])
     used_tokens = (
-        index.lengths[step][used[step]].sum(dtype=np.int64) for step in index_slices(len(used))
+        index.lengths[entries][used[entries]].sum(dtype=np.int64)
+        for entries in index_slices(len(used))
     )
     return StreamTotals(
         partitions=count,
@@ -195,14 +194,7 @@ def lay_out(run: Run, order: StreamOrder, index: Index, settings: ReplaySettings
 
 
 def read_partition(run: Run, number: int) -> Partition:
-    url = _url(run, number)
-    try:
-        expected, _, body = storage.read(url).partition(b"\n")
-    except FileNotFoundError:
-        raise damaged_scratch(url) from None
-    if checksum(body).encode() != expected:
-        raise damaged_scratch(url)
-    position, first_row, *arrays = msgspec.msgpack.decode(body)
+    position, first_row, *arrays = msgspec.msgpack.decode(read_checked(_url(run, number)))
     return Partition(position, first_row, *(np.frombuffer(data, "<i8") for data in arrays))
 
 
@@ -211,7 +203,7 @@ def _write(url: str, partition: Partition) -> None:
     body = msgspec.msgpack.encode(
         [position, first_row, *(array.astype("<i8").tobytes() for array in arrays)]
     )
-    storage.write(url, checksum(body).encode(), b"\n", body)
+    write_checked(url, body)
 
 
 def _url(run: Run, number: int) -> str:

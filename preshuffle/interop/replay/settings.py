@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from preshuffle.building.settings import RunSettings
+from preshuffle.building.settings import OutputSettings, RunSettings
 from preshuffle.errors import UsageError
-from preshuffle.options import Group, option
-from preshuffle.planning.settings import RowSettings
+from preshuffle.options import Group, borrowed, option
+from preshuffle.planning.settings import RecipeSettings, RowSettings
 
 # GPT-NeoX asks each of its train-data-paths for this much more than training needs.
 _MARGIN = 1.005
@@ -28,25 +28,26 @@ class PlaceSettings(Group):
         "compute them, and write them to idxmaps-npy/.",
         metavar="DIR",
     )
-    output: str = option("", "The folder or bucket URL to write the dataset to.", metavar="DIR")
-    overwrite: bool = option(
-        False, "Replace a finished dataset. The old one stays whole until the new one is ready."
-    )
+    output: str = borrowed(OutputSettings, "output")
+    overwrite: bool = borrowed(OutputSettings, "overwrite")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings(Group):
     """The training run."""
 
-    steps: int | None = option(
-        None, "Batches to write: the run's train-iters. Optional with --preshuffled.", minimum=1
+    steps: int | None = borrowed(
+        RecipeSettings,
+        "steps",
+        help="Batches to write: the run's train-iters. Optional with --preshuffled.",
     )
-    seq_length: int = option(2048, "The run's seq-length. A row has one token more.", minimum=1)
-    batch_size: int = option(1024, "Rows in one training step, over all devices.", minimum=1)
-    batches_per_chunk: int = option(
-        1000, "Batches in one Parquet file: usually the steps between checkpoints.", minimum=1
+    seq_length: int = borrowed(
+        RowSettings, "seq_length", help="The run's seq-length. A row has one token more."
     )
-    seed: int = option(1234, "The run's seed.", minimum=0, maximum=2**32 - 1)
+    batch_size: int = borrowed(RowSettings, "batch_size")
+    batches_per_chunk: int = borrowed(RowSettings, "batches_per_chunk")
+    # NumPy's RandomState takes no larger seed.
+    seed: int = borrowed(RowSettings, "seed", help="The run's seed.", maximum=2**32 - 1)
     samples: int | None = option(
         None,
         "The samples that the run asked for, as in the maps' names. Set it to write only the "
@@ -61,21 +62,18 @@ class TrainingSettings(Group):
 class ReplaySettings(PlaceSettings, TrainingSettings, RunSettings):
     """Every setting of a replay."""
 
-    work_dir: str | None = option(
-        None, "Keep scratch files here. Default: a hidden folder in the output.", metavar="DIR"
+    work_dir: str | None = borrowed(
+        RunSettings, "work_dir", help="Keep scratch files here. Default: hidden, in the output."
     )
-    partitions: int | None = option(
-        None,
-        "About how many pieces the stream is planned in. Default: chosen from its size.",
-        minimum=1,
-        maximum=2**20,
+    partitions: int | None = borrowed(
+        RunSettings,
+        "partitions",
+        help="About how many pieces the stream is planned in. Default: chosen from its size.",
     )
-    block_size: float | None = option(
-        None,
-        "MiB of the .bin that a worker reads at once. Default: 32 here, 256 on a cluster.",
-        metavar="MIB",
-        minimum=0.000001,
-        maximum=1024,
+    block_size: float | None = borrowed(
+        RunSettings,
+        "block_size",
+        help="MiB of the .bin that a worker reads at once. Default: 32 here, 256 on a cluster.",
     )
 
     def __post_init__(self) -> None:

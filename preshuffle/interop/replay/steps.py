@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,19 +10,14 @@ import xxhash
 
 from preshuffle import storage
 from preshuffle.arrays import Tokens, column, offsets, with_columns
-from preshuffle.building.arrange import BY_BLOCK
 from preshuffle.building.assemble import send_tokens
-from preshuffle.building.finish import conclude, library_versions
-from preshuffle.building.write import WrittenChunk
-from preshuffle.formats.hashing import add_hashes, file_checksum
+from preshuffle.building.finish import stage_dataset
+from preshuffle.building.schemas import SPANS
+from preshuffle.formats.hashing import file_checksum
 from preshuffle.formats.layout import SPLITS, Layout, Split, token_type
 from preshuffle.formats.manifest import (
     Accounts,
-    DocumentAccounts,
-    InputFile,
-    Manifest,
     SourceSummary,
-    SplitSummary,
     TokenAccounts,
 )
 from preshuffle.interop.replay.corpus import changed
@@ -30,8 +26,10 @@ from preshuffle.interop.replay.order import read_partition
 from preshuffle.messages import error_at
 from preshuffle.planning.packing import cut_rows
 from preshuffle.reading.shards import Shard
-from preshuffle.running import progress
-from preshuffle.running.exchange import Parcel, send
+from preshuffle.running.counts import Counts, add_up
+from preshuffle.running.exchange import Keyed
+from preshuffle.running.output import Journal
+from preshuffle.running.run import Progress, conclude
 
 _HIGHEST_ID = 2**31 - 1
 _SCANNED_BYTES = 2**22
@@ -49,6 +47,14 @@ class ReplayPlan:
     layouts: dict[Split, Layout]
     # Of the replay's inputs, in their order.
     checksums: list[str]
+
+
+def list_inputs(job: Replay, _: bytes) -> range:
+    return range(len(job.inputs))
+
+
+def list_partitions(job: Replay, _: bytes) -> list[Any]:
+    return [Progress("plan", found=job.stream.partitions), *range(job.stream.partitions)]
 
 
 def scan_input(job: Replay, number: int) -> Iterator[Scan]:
@@ -83,7 +89,7 @@ def _highest_id(tokens: Tokens, first: int, file: Shard) -> int:
     return highest
 
 
-def plan_replay(job: Replay, scans: Iterable[Scan]) -> ReplayPlan:
+def plan_replay(job: Replay, scans: Iterable[Scan]) -> Iterator[Any]:
     """The ids that occur choose the dataset's integer type, so that the .bin's does not matter."""
     ordered = sorted(scans, key=lambda scan: scan.number)
     layout = Layout(
@@ -94,13 +100,13 @@ def plan_replay(job: Replay, scans: Iterable[Scan]) -> ReplayPlan:
         batches_per_chunk=job.settings.batches_per_chunk,
         highest_id=max(scan.highest_id for scan in ordered),
     )
-    progress.report("cut", found=layout.rows * layout.row_length)
-    progress.report("assemble", found=layout.batches)
-    progress.report("write", found=layout.batches)
-    return ReplayPlan({"train": layout}, [scan.checksum for scan in ordered])
+    yield Progress("cut", found=layout.rows * layout.row_length)
+    yield Progress("assemble", found=layout.batches)
+    yield Progress("write", found=layout.batches)
+    yield ReplayPlan({"train": layout}, [scan.checksum for scan in ordered])
 
 
-def place_spans(job: Replay, number: int) -> Iterator[Parcel]:
+def place_spans(job: Replay, number: int) -> Iterator[Any]:
     """Cuts a partition into spans, and sends those of written rows to the blocks they start in."""
     partition = read_partition(job, number)
     positions = partition.position + offsets(partition.lengths)[:-1]
@@ -112,103 +118,67 @@ def place_spans(job: Replay, number: int) -> Iterator[Parcel]:
     written = uids < job.stream.rows
     item, offset = spans.item[written], spans.offset[written]
     starts = partition.starts[item] + offset
-    blocks = starts // job.block_tokens
-    table = pa.table(
-        {
-            "document": partition.sequences[item],
-            "block": blocks,
-            "start": starts,
-            "offset": offset,
-            "length": spans.length[written].astype(np.int32),
-            "split": np.full(len(item), SPLITS.index("train"), np.int8),
-            # GPT-NeoX shuffles all epochs together, so the stream has no second one.
-            "epoch": np.zeros(len(item), np.int32),
-            "uid": uids[written],
-            "position": spans.column[written].astype(np.int32),
-        }
-    )
-    yield from send(job, BY_BLOCK, str(number), table, blocks)
-    progress.report("plan", done=1)
+    columns = {
+        "document": partition.sequences[item],
+        "span_start": starts,
+        "offset": offset,
+        "length": spans.length[written],
+        "split_number": np.full(len(item), SPLITS.index("train")),
+        # GPT-NeoX shuffles all epochs together, so the stream has no second one.
+        "epoch": np.zeros(len(item), np.int32),
+        "uid": uids[written],
+        "position": spans.column[written],
+    }
+    yield Keyed(pa.table(columns, schema=SPANS), starts // job.block_tokens)
+    yield Progress("plan", done=1)
 
 
-def cut_in_place(job: Replay, block: int, spans: pa.Table, plan: ReplayPlan) -> Iterator[Parcel]:
+def cut_in_place(job: Replay, block: int, spans: pa.Table, plan: ReplayPlan) -> Iterator[Any]:
     """Reads as much of the .bin as the spans cover: at most the block and one row more."""
-    starts = column(spans, "start")
+    starts = column(spans, "span_start")
     first, end = int(starts.min()), int((starts + column(spans, "length")).max())
     wanted = token_type(plan.layouts["train"].highest_id)
     tokens = job.corpus.read(first, end).astype(wanted, copy=False)
-    return send_tokens(job, block, tokens, with_columns(spans, start=starts - first), plan)
+    return send_tokens(job, tokens, with_columns(spans, span_start=starts - first), plan)
 
 
-def finish_replay(job: Replay, chunks: Iterable[WrittenChunk], plan: ReplayPlan) -> str:
-    """Publishes the dataset, and returns its URL."""
-    return conclude(job, lambda: _draw_up(job, list(chunks), plan))
-
-
-def _draw_up(job: Replay, chunks: Sequence[WrittenChunk], plan: ReplayPlan) -> Manifest:
-    layout, stream = plan.layouts["train"], job.stream
-    train = SplitSummary(
-        layout=layout,
-        batches=layout.batches,
-        tokens=sum(chunk.tokens for chunk in chunks),
-        content_hash=add_hashes(chunk.content_hash for chunk in chunks),
-        epoch_first_batches=[0],
+def finish_replay(job: Replay, reports: Iterable[Any], plan: ReplayPlan) -> Iterator[Any]:
+    """Publishes the dataset, and yields its URL."""
+    stream = job.stream
+    unused = {"not_sampled": stream.sequences - stream.used_sequences}
+    yield (
+        read := Counts(records_read=stream.sequences, kept=stream.used_sequences, dropped=unused)
     )
+    yield conclude(job, lambda: _draw_up(job, [*reports, read, *job.maps], plan))
+
+
+def _draw_up(job: Replay, reports: Sequence[Any], plan: ReplayPlan) -> Journal:
+    """What was written is counted in the chunks; every other figure comes from the launcher."""
+    counts, stream = add_up(reports), job.stream
     source = SourceSummary(
         documents=stream.used_sequences,
         tokens=stream.used_tokens,
-        written=train.tokens,
+        written=counts.tokens_written,
         asked_share=1.0,
         achieved_share=1.0,
         passes=round(stream.rows * stream.stride / stream.used_tokens, 4),
     )
-    files = [*job.maps, *(file for chunk in chunks for file in chunk.files)]
-    return Manifest(
-        build_id=job.run_id,
-        content_hash=train.content_hash,
-        splits={"train": train},
-        accounts=_balance(job, train.tokens),
+    tokens = TokenAccounts(
+        tokens_in=stream.used_tokens,
+        repeated=stream.tokens - stream.used_tokens,
+        overlap=stream.shared,
+        written=counts.tokens_written,
+        left_over=stream.tokens - (stream.rows * job.settings.row_length - stream.shared),
+        cut_off=0,
+    )
+    return stage_dataset(
+        job,
+        reports,
+        {plan.layouts["train"]: [0]},
+        zip(job.inputs, plan.checksums, strict=True),
+        accounts=Accounts(documents=counts.documents, tokens=tokens),
         sources={"": source},
         settings=recorded(job.settings),
         tokenizer=None,
-        libraries=library_versions(),
-        files=sorted(files, key=lambda file: file.path),
-        inputs=[
-            InputFile(
-                name=file.name,
-                url=storage.shown(file.url),
-                size=file.size,
-                version=file.version,
-                source=file.source,
-                checksum=checksum,
-            )
-            for file, checksum in zip(job.inputs, plan.checksums, strict=True)
-        ],
         passed_over=[],
     )
-
-
-def _balance(job: Replay, written: int) -> Accounts:
-    """`written` is counted in the chunks; every other figure comes from the launcher."""
-    stream = job.stream
-    unused = stream.sequences - stream.used_sequences
-    accounts = Accounts(
-        documents=DocumentAccounts(
-            records_read=stream.sequences,
-            split_off=0,
-            kept=stream.used_sequences,
-            held_out=0,
-            dropped={"not_sampled": unused} if unused else {},
-            repaired=0,
-        ),
-        tokens=TokenAccounts(
-            tokens_in=stream.used_tokens,
-            repeated=stream.tokens - stream.used_tokens,
-            overlap=stream.shared,
-            written=written,
-            left_over=stream.tokens - (stream.rows * job.settings.row_length - stream.shared),
-            cut_off=0,
-        ),
-    )
-    accounts.require_balance()
-    return accounts

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from preshuffle import options
-from preshuffle.building.settings import RunSettings, Settings
+from preshuffle.building.settings import RunSettings, TokenSettings
 from preshuffle.errors import UsageError
-from preshuffle.filtering.settings import FilterSettings
+from preshuffle.interop.settings import Impl, PrefixSettings
 from preshuffle.options import Group, borrowed, given_flags, ignored, option
 from preshuffle.reading.settings import InputSettings, ReadSettings
-from preshuffle.tokenizing.settings import EngineSettings, TokenizerSettings
+from preshuffle.tokenizing.settings import TokenizerSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,20 +74,20 @@ class SegmentSettings(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairSettings(Group):
+class PairSettings(PrefixSettings):
     """Output."""
 
-    output_prefix: str = option("", "Write PREFIX.bin and PREFIX.idx.", metavar="PREFIX")
-    overwrite: bool = option(False, "Replace files that exist.")
     per_shard: bool = option(
         False,
         "Write a pair for each shard, named as NeMo expects: 00.jsonl.zst gives "
         "PREFIX_00_text_document.",
     )
-    data_impl: Literal["mmap", "lazy"] = option(
-        "mmap",
-        "The layout of the .idx. lazy is PaddleNLP's, which Megatron and GPT-NeoX cannot read.",
-        aliases=("--dataset-impl",),
+    data_impl: Impl = borrowed(PrefixSettings, "data_impl", "--dataset-impl")
+    work_dir: str | None = borrowed(
+        RunSettings,
+        "work_dir",
+        help="Keep tokenized text here, for later runs and builds. Default: a hidden folder beside "
+        "the output, removed on success.",
     )
     append_eos: bool = option(
         False,
@@ -101,20 +100,6 @@ class PairSettings(Group):
         minimum=1,
         aliases=("--max_doc_num",),
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class TokenizeRunSettings(Group):
-    """How the job runs (none of these changes the result)."""
-
-    workers: int | None = borrowed(RunSettings, "workers")
-    work_dir: str | None = borrowed(
-        RunSettings,
-        "work_dir",
-        help="Keep tokenized text here, for later runs and builds. Default: a hidden folder beside "
-        "the output, removed on success.",
-    )
-    block_size: float | None = borrowed(RunSettings, "block_size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,16 +128,7 @@ class IgnoredSettings(Group):
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizeSettings(
-    InputSettings,
-    PairSettings,
-    TokenizerSettings,
-    SegmentSettings,
-    ReadSettings,
-    FilterSettings,
-    TokenizeRunSettings,
-    EngineSettings,
-    NemoSettings,
-    IgnoredSettings,
+    InputSettings, PairSettings, SegmentSettings, TokenSettings, NemoSettings, IgnoredSettings
 ):
     """Every setting of `tokenize`."""
 
@@ -175,9 +151,14 @@ class TokenizeSettings(
             )
         if self.append_eos and self.eos == "none":
             raise UsageError("--append-eos and --eos none contradict each other; give one")
-        if self.output_prefix and self.output_prefix.rpartition("/")[2] in ("", ".", ".."):
-            example = f"{self.output_prefix.rstrip('/')}/corpus"
-            raise UsageError(f"--output-prefix starts the files' names; give one such as {example}")
+        # The other spellings give way to the settings that the steps read.
+        meant: dict[str, object] = {"text_field": self.json_keys or self.text_field}
+        if self.tokenizer_type and self.tokenizer == TokenizerSettings.tokenizer:
+            meant["tokenizer"] = self.tokenizer_type
+        if self.eos is None and not self.append_eos:
+            meant["eos"] = "none"
+        for name, value in meant.items():
+            object.__setattr__(self, name, value)
 
     @property
     def without_effect(self) -> list[str]:
@@ -186,14 +167,3 @@ class TokenizeSettings(
             "--cn-splited": self.cn_splited and not self.cn_whole_word_segment,
         }
         return given_flags(self, IgnoredSettings) + [flag for flag in idle if idle[flag]]
-
-    def for_tokenize_step(self, output: str) -> Settings:
-        """Returns the settings of a build in `output` that would store the same blocks."""
-        shared = InputSettings, TokenizerSettings, ReadSettings, FilterSettings, EngineSettings
-        values = options.values(self, *shared, TokenizeRunSettings)
-        values["text_field"] = self.json_keys or self.text_field
-        if self.tokenizer_type and self.tokenizer == TokenizerSettings.tokenizer:
-            values["tokenizer"] = self.tokenizer_type
-        if self.eos is None and not self.append_eos:
-            values["eos"] = "none"
-        return Settings(**values, output=output)

@@ -1,19 +1,21 @@
 import decimal
+import itertools
 import json
 import math
-import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import pipeline
+from preshuffle.building.filters import check_fields, prepare_filters
 from preshuffle.errors import DataError, UsageError
 from preshuffle.filtering.conditions import parse_condition
-from preshuffle.filtering.filters import Filters, check_fields, prepare_filters
+from preshuffle.filtering.filters import Filters
 from preshuffle.filtering.settings import FilterSettings
+from preshuffle.reading.documents import Parsed, to_documents
 from preshuffle.reading.records import Records
-from preshuffle.reading.settings import InputSettings, ReadSettings
+from preshuffle.reading.settings import InputSettings, LabelSettings, ReadSettings
 from preshuffle.reading.shards import find_shards
 from tests.corpus import run_command, write_shard, write_shards
 
@@ -24,16 +26,18 @@ SHARED = "if a train leaves the station at nine and runs for two hours"
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
 
 
 def judge(records, **changes):
     settings = FilterSettings(**changes)
     filters = Filters(settings, prepare_filters(settings))
     records = [{"text": "some text"} | record for record in records]
-    fields = {path: [record.get(path) for record in records] for path in filters.fields}
+    paths = [condition.field for condition in settings.field_conditions()]
+    fields = {path: [record.get(path) for record in records] for path in paths}
     texts, lines = [record["text"] for record in records], list(range(1, len(records) + 1))
-    return filters.judge(Records(texts, lines, fields, records if filters.whole_records else None))
+    parsed = Parsed("a", "", Records(texts, lines, fields, records))
+    table = filters.apply(to_documents([parsed], LabelSettings())[0])
+    return table["dropped"].to_pylist(), table["detail"].to_pylist()
 
 
 def dropped(dataset):
@@ -59,6 +63,12 @@ def test_conditions(condition, true, false, neither):
     holds = parse_condition(condition, keep=True).holds
     for values, expected in (true, True), (false, False), (neither, None):
         assert [holds(value) for value in values] == [expected] * len(values)
+    # Whatever mix of types shares a column of the table, each value keeps its verdict.
+    cases = [(value, None) for value in true] + [(value, "field_x") for value in false]
+    cases += [(value, "missing_x") for value in neither]
+    for some in [cases, *itertools.combinations_with_replacement(cases, 2)]:
+        reasons, _ = judge([{"x": x} for x, _ in some], keep_if=condition, on_missing_field="drop")
+        assert reasons == [reason for _, reason in some]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +88,7 @@ def test_bad_settings_name_their_flag(changes):
 
 def test_missing_values():
     records = [{"m.Spam": True}, {"m.Spam": False}, {}]
-    with pytest.raises(DataError, match=r'^line 3: "m.Spam" is missing.*--on-missing-field'):
+    with pytest.raises(DataError, match=r'^a line 3: "m.Spam" is missing.*--on-missing-field'):
         judge(records, drop_if="m.Spam=true")
     for policy, last in ("drop", "missing_m_spam"), ("keep", None):
         reasons, _ = judge(records, drop_if="m.Spam=true", on_missing_field=policy)
@@ -104,7 +114,11 @@ def test_the_first_filter_failed_gives_the_reason():
 @pytest.mark.parametrize(
     ("code", "error", "message"),
     [
-        ("def keep(t, r): raise ValueError('a\\nb')", DataError, r"^line 1: .*ValueError: a\\nb$"),
+        (
+            "def keep(t, r): raise ValueError('a\\nb')",
+            DataError,
+            r"^a line 1: .*ValueError: a\\nb$",
+        ),
         ("def keep(t, r): pass", DataError, "returned None, not True or False"),
         ("def keep(t, r): raise SystemExit", DataError, "raised SystemExit"),
         ("def keep(", UsageError, "fails to load: SyntaxError"),

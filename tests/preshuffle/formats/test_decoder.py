@@ -3,8 +3,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from preshuffle.formats.decoder import CREATED_BY, decode_batch
-from preshuffle.formats.encoder import MAGIC, encode_batch, encode_footer
+from preshuffle.formats.decoder import decode_batch
+from preshuffle.formats.encoder import CREATED_BY, MAGIC, encode_batch, encode_footer
 from preshuffle.formats.layout import Layout, token_type
 
 
@@ -20,9 +20,9 @@ def test_decoding_undoes_encoding(highest_id, lengths):
     layout = Layout(split="train", rows=4 * size, highest_id=highest_id, **shape)
     tokens = np.random.default_rng(0).integers(highest_id + 1, size=sum(lengths)).astype(dtype)
     data, group = encode_batch(layout, 3, tokens, np.array(lengths))
-    uids, batches, rows = decode_batch(data, dtype)
+    uids, batches, ids, found = decode_batch(data, dtype)
     assert (uids.tolist(), batches.tolist()) == ([*range(3 * size, 4 * size)], [3] * size)
-    assert rows.lengths.tolist() == lengths
-    np.testing.assert_array_equal(rows.tokens, tokens, strict=True)
+    assert found.tolist() == lengths
+    np.testing.assert_array_equal(ids, tokens, strict=True)
     footer = pa.BufferReader(MAGIC + encode_footer(layout, [group]))
     assert pq.read_metadata(footer).created_by == CREATED_BY

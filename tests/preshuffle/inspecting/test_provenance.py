@@ -145,7 +145,7 @@ def test_find_allows_for_what_the_tokenizer_changes(bert, tmp_path, settings_for
         (["trace", "--text", "doc1"], 1, "preshuffle find"),
         (["trace", "--text", "\udcff"], 2, "not valid UTF-8"),
         (["find", ""], 2, "is empty"),
-        (["find", "x", "--workers", "0"], 2, "from 1 to"),
+        (["find", "x", "--workers", "0"], 2, "must be at least 1"),
     ],
 )
 def test_bad_questions(arguments, status, message, built, cli):

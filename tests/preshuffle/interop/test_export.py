@@ -14,6 +14,8 @@ from preshuffle import DataError, storage
 from preshuffle.formats.megatron import read_index
 from preshuffle.interop.export import steps
 from preshuffle.interop.export.settings import ExportSettings
+from preshuffle.interop.files import take_result
+from preshuffle.running.run import new_run
 from tests.corpus import file_bytes, read_rows
 from tests.pipeline.test_runners import portable  # noqa: F401
 from tests.servers import s3  # noqa: F401
@@ -117,7 +119,7 @@ def test_an_old_output_outlasts_a_refusal_and_a_failure(format, export, built, t
     before = file_bytes(output.parent)
     status, error = export(built, format, output)
     assert status == 2
-    assert "add --overwrite" in error
+    assert "pass --overwrite" in error
 
     damaged = shutil.copytree(built, tmp_path / "damaged")
     chunk = max((damaged / "data").iterdir())
@@ -145,15 +147,15 @@ def test_the_files_of_another_program_are_not_deleted(export, built, tmp_path):
 @each_format
 def test_any_step_may_run_twice_but_none_may_be_lost(format, built, tmp_path):
     settings = ExportSettings(format=format, output=tmp_path / "x", part_size=0.008)
-    job = steps.prepare_export(str(built), settings, local=False, cores=1)
-    storage.write(f"{job.runs}/killed-run/0.bin", b"left behind")
-    with steps.begin_export(job):
-        parts = [part for n in [*range(job.parts), 0] for part in steps.stage_part(job, n)]
-        with pytest.raises(DataError, match="the runner delivered"):
-            steps.publish_parts(job, parts[2:])
-        job.target.publish(job.scratch, parts[:-1])
-        steps.publish_parts(job, reversed(parts))
-        steps.publish_parts(job, parts)
+    run = new_run(steps.export_output(settings), local=False)
+    storage.write(f"{run.runs}/killed-run/0.bin", b"left behind")
+    job = steps.launch_export(str(built), settings, run)
+    parts = [next(steps.encode_part(job, n)) for n in [*range(job.parts), 0]]
+    with pytest.raises(DataError, match="the runner delivered"):
+        list(steps.finish_export(job, parts[2:]))
+    list(steps.finish_export(job, reversed(parts)))
+    list(steps.finish_export(job, parts))
+    take_result(job)
     assert READERS[format](tmp_path / "x") == read_rows(built)
     assert not leftovers(tmp_path)
 

@@ -64,7 +64,7 @@ def test_the_output_is_replaced_only_if_asked_and_is_never_read(name, parts, cli
     assert cli(*command)[0] == 0
     status, _, error = cli(*command)
     assert status == 2
-    assert "add --overwrite" in error
+    assert "pass --overwrite" in error
     assert cli(*command, "--overwrite")[0] == 0
     assert read_pair(tmp_path / name) == encoded(JOINED)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from preshuffle.building.lots import content_hashes
+from preshuffle.formats.hashing import content_hashes
 from preshuffle.formats.order import document_keys, permute, ranges
 from preshuffle.planning.shuffling import sort_by_key
 from tests import reference
@@ -17,7 +17,7 @@ def row_positions(seed):
 
 
 def positions(hashes, copies, seed):
-    return np.argsort(np.argsort(document_keys(seed, 0, hashes[:, 0], hashes[:, 1], copies)))
+    return np.argsort(np.argsort(document_keys(seed, 0, *hashes, copies)))
 
 
 def document_positions(seed):

@@ -34,7 +34,6 @@ def read(tmp_path: Path) -> Callable[..., Records]:
             whole=[record for part in parts for record in part.whole or []] if whole else None,
             rejects=[reject for part in parts for reject in part.rejects],
             repaired=sum(part.repaired for part in parts),
-            added=sum(part.added for part in parts),
         )
 
     return read

@@ -114,12 +114,3 @@ def test_damaged_content_gives_records_or_a_message(read: Read, kind: str) -> No
         if kind == "jsonl":
             expected = [n for n, line in enumerate(content.split(b"\n"), 1) if line.strip()]
             assert sorted(records.lines + [each.line for each in records.rejects]) == expected
-
-
-def test_splitting_loses_no_character(read: Read) -> None:
-    rng = random.Random(0)
-    for most in range(1, 40):
-        text = "".join(rng.choices(["a", " ", "\n", "\r\n"], k=200))
-        parts = read("a.jsonl", json.dumps(text), split_long_docs=most).texts
-        assert "".join(parts) == text
-        assert all(0 < len(part) <= most for part in parts)

@@ -107,14 +107,6 @@ def test_fields_are_joined_and_come_with_each_text(read: Read) -> None:
     assert (records.whole, records.rejects[0].reason) == (rows, "null_text")
 
 
-def test_long_documents_are_cut_between_paragraphs(read: Read) -> None:
-    content = json.dumps({"text": "one\n\ntwo\nthree four\n" + "x" * 12, "id": 7}) + '\n"z"'
-    records = read("a.jsonl", content, ["id"], split_long_docs=10)
-    assert records.texts == ["one\n\n", "two\n", "three ", "four\n", "x" * 10, "xx", "z"]
-    assert (records.added, records.lines) == (5, [1] * 6 + [2])
-    assert records.fields == {"id": [7] * 6 + [None]}
-
-
 @pytest.mark.parametrize("end", [b"", b"\n", b"\n" + GOOD])
 def test_the_size_limit_is_exact(read: Read, end: bytes) -> None:
     content = GOOD * 5 + b'"' + b"x" * 98 + b'"' + end

@@ -93,7 +93,7 @@ def test_a_missing_bucket_is_one_line(bucket):
 def test_a_missing_library_names_its_extra(gcs, s3, scheme, extra):
     code = (
         "import sys; sys.modules.update(gcsfs=None, s3fs=None, fsspec=None);"
-        "from preshuffle import _storage; storage.read(sys.executable, 0, 1);"
+        "from preshuffle import storage; storage.read(sys.executable, 0, 1);"
         f"storage.read('{scheme}://bucket/file')"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

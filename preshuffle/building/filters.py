@@ -1,12 +1,16 @@
-"""Reads the evaluation texts that --decontaminate names."""
+"""Checks the filters at launch, and reads what they take from files: code, evaluation texts."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import msgspec
 
 from preshuffle.errors import PreshuffleError, UsageError
+from preshuffle.filtering.filters import Prepared
+from preshuffle.filtering.functions import find_function
 from preshuffle.filtering.overlap import Ngrams, index_ngrams
 from preshuffle.filtering.settings import FilterSettings
-from preshuffle.messages import error_at, quoted
+from preshuffle.messages import error_at, printable, quoted
 from preshuffle.reading.reader import ShardReader
 from preshuffle.reading.settings import InputSettings, ReadSettings
 from preshuffle.reading.shards import Shard, find_shards
@@ -20,7 +24,35 @@ _REMEDIES = {
 }
 
 
-def read_evaluation(settings: FilterSettings) -> Ngrams:
+def prepare_filters(settings: FilterSettings) -> bytes:
+    """Checks the filters, and returns what workers need to apply them.
+
+    The bytes change when an evaluation text or the module of a function does, and only then.
+    """
+    if not (settings.functions or settings.decontaminate):
+        return b""
+    functions = [find_function(flag, target) for flag, target in settings.functions]
+    ngrams = _read_evaluation(settings) if settings.decontaminate else None
+    return msgspec.msgpack.encode(Prepared(functions, ngrams))
+
+
+def check_fields(settings: FilterSettings, read: ReadSettings, shards: Sequence[Shard]) -> None:
+    """Refuses a condition that no record gives a value, and that would so pass every document.
+
+    Only --on-missing-field keep allows that. Reads until each condition has met a value.
+    """
+    unmet = settings.field_conditions() if settings.on_missing_field == "keep" else []
+    fields = sorted({condition.field for condition in unmet})
+    pieces = (piece for shard in shards for piece in ShardReader(shard, read, fields))
+    while unmet and (piece := next(pieces, None)):
+        values = piece.parse().fields
+        unmet = [each for each in unmet if all(each.holds(v) is None for v in values[each.field])]
+    if unmet and shards:
+        problem = f"no record has a value to compare in {quoted(unmet[0].field)}"
+        raise UsageError(printable(f"{unmet[0].given}: {problem}; check the field's name"))
+
+
+def _read_evaluation(settings: FilterSettings) -> Ngrams:
     """Returns the n-grams of every field asked for, or raises UsageError."""
     try:
         texts, places = _texts(settings)

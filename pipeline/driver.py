@@ -1,0 +1,135 @@
+"""The one driver: locks a command's output, launches its job, and runs its graph on any runner."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from pipeline.runners import Places, Runner, choose_runner, import_beam
+from preshuffle import storage
+from preshuffle.building.job import Job, TokenJob
+from preshuffle.building.launch import launch_build, require_input
+from preshuffle.building.settings import Settings
+from preshuffle.building.tokenize import tokenize_task
+from preshuffle.errors import plain_errors
+from preshuffle.running.datasets import DatasetOutput
+from preshuffle.running.output import Output, lock
+from preshuffle.running.pool import Listener, start_pool, usable_cores
+from preshuffle.running.run import Progress, Run, new_run, tidy
+from preshuffle.running.steps import Call, Step
+from preshuffle.running.tasks import TaskList, read_tasks
+
+if TYPE_CHECKING:
+    from transforms.steps import JobPipeline
+
+J = TypeVar("J", bound=Run)
+# How many workers a cluster is planned for, unless --workers says.
+_CLUSTER_CORES = 256
+# The settings that name what workers will open.
+_PLACES = ("output", "output_prefix", "work_dir", "input", "index_maps")
+_NO_TASKS = TaskList([], [])
+
+
+@dataclasses.dataclass(frozen=True)
+class Command(Generic[J]):
+    """What to run. `launch` checks and prepares all, or returns None if there is nothing to do.
+
+    `first_step` is the step that the graph runs on each task, which the pool can begin at once.
+    """
+
+    settings: Any
+    output: Output
+    launch: Callable[[Any, Run], J | None]
+    first_step: Step | None = None
+    other_places: Places = dataclasses.field(default_factory=dict)
+
+
+class Outcome(NamedTuple, Generic[J]):
+    """`job` is None if all was done already. A job that has not `run` was only written down."""
+
+    job: J | None
+    run: bool = False
+    tasks: TaskList = _NO_TASKS
+
+
+def build_command(settings: Settings) -> Command[Job]:
+    require_input(settings)
+    return Command(settings, DatasetOutput.at(settings.output), launch_build, tokenize_task)
+
+
+def run_command(
+    command: Command[J], beam_args: Sequence[str], listener: Listener = lambda _: None
+) -> Outcome[J]:
+    runner = choose_runner(beam_args, {**_places(command.settings), **command.other_places})
+    with plain_errors(), lock(command.output):
+        if (job := _launch(command, runner.local)) is None:
+            return Outcome(None)
+        tasks = read_tasks(job) if command.first_step else _NO_TASKS
+        with _hosting(runner, job, listener, command.first_step, tasks):
+            with import_beam():
+                from transforms.commands import add_graph
+
+                add_graph(job, root := runner.new_pipeline(job))
+            return Outcome(job, runner.ran(runner.run(root)), tasks)
+
+
+def prepare_job(settings: Settings) -> Job | None:
+    command = Command(settings, DatasetOutput.at(settings.output), launch_build)
+    with plain_errors(), lock(command.output):
+        return _launch(command, storage.is_local(settings.work_dir or settings.output))
+
+
+def make_pipeline(job: Job, beam_args: Sequence[str]) -> "JobPipeline":
+    with import_beam():
+        from transforms.steps import not_a_job
+    if not isinstance(job, Job):
+        raise TypeError(not_a_job(job))
+    runner = choose_runner(beam_args, _places(job.settings))
+
+    def run() -> Any:
+        with plain_errors(), lock(job.output), _hosting(runner, job, lambda _: None):
+            return runner.run(root)
+
+    root = runner.new_pipeline(job)
+    root.launcher = run
+    return root
+
+
+def _places(settings: Any) -> Places:
+    found = {f"--{name.replace('_', '-')}": getattr(settings, name, None) for name in _PLACES}
+    return {flag: [urls] if isinstance(urls, str) else urls for flag, urls in found.items() if urls}
+
+
+def _launch(command: Command[J], local: bool) -> J | None:
+    work_dir = getattr(command.settings, "work_dir", None)
+    run = new_run(command.output, work_dir, local, usable_cores() if local else _CLUSTER_CORES)
+    try:
+        return command.launch(command.settings, run)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            tidy(run)
+        raise
+
+
+@contextlib.contextmanager
+def _hosting(
+    runner: Runner,
+    job: Any,
+    listener: Listener,
+    first_step: Step | None = None,
+    tasks: TaskList = _NO_TASKS,
+) -> Iterator[None]:
+    """Serves a job that runs on this machine, and tidies up after it."""
+    with contextlib.ExitStack() as stack:
+        if runner.local:
+            stack.callback(tidy, job)
+        if runner.pooled:
+            size = job.workers if job.local else min(job.workers, usable_cores())
+            # One process is worth starting only if it can work while Beam is imported.
+            alone = job.settings.workers == 1 or (size == 1 and not first_step)
+            pool = stack.enter_context(start_pool(job, 0 if alone else size, listener))
+            if first_step:
+                size = sum(task.size for task in tasks.tasks)
+                listener(Progress("tokenize" if isinstance(job, TokenJob) else "read", found=size))
+                pool.begin(Call(job, first_step), tasks.tasks)
+        yield

@@ -1,0 +1,58 @@
+"""The tables that pass between the steps of a build, after the documents are tokenized.
+
+A column means the same in every table that has it.
+"""
+
+import pyarrow as pa
+
+_COLUMNS = {
+    # The halves of the content hash, and which of the kept copies of that text this is.
+    "hash_high": pa.uint64(),
+    "hash_low": pa.uint64(),
+    "copy": pa.int64(),
+    # As in the table of documents.
+    "file": pa.string(),
+    "line": pa.int64(),
+    "source": pa.string(),
+    "id": pa.string(),
+    "dropped": pa.string(),
+    "detail": pa.string(),
+    # The record's number in input order, its block, and where in the block its tokens start.
+    "document": pa.int64(),
+    "block": pa.int64(),
+    "start": pa.int64(),
+    "held_out": pa.bool_(),
+    # Positions among the schedule's sources, and in SPLITS.
+    "source_number": pa.int16(),
+    "split_number": pa.int8(),
+    # Sorts a stream.
+    "key": pa.uint64(),
+    # A run of a document's tokens: how many, from which on, and where that lies in the block.
+    "length": pa.int64(),
+    "offset": pa.int64(),
+    "span_start": pa.int64(),
+    # Where the run goes: in its partition of the stream, or in a row of an epoch.
+    "stream_position": pa.int64(),
+    "epoch": pa.int32(),
+    "uid": pa.int64(),
+    "position": pa.int32(),
+}
+
+
+def _schema(names: str) -> pa.Schema:
+    return pa.schema({name: _COLUMNS[name] for name in names.split()})
+
+
+# Stored with each block: a row for each record. One that was dropped before then has no tokens.
+INDEX = _schema("hash_high hash_low length file line source id dropped detail")
+NUMBERED = pa.schema([*INDEX, *_schema("document block start")])
+SELECTED = pa.schema([*NUMBERED, *_schema("copy held_out")])
+# A row for each pass of each document in a stream.
+KEYED = _schema("hash_high hash_low copy length document block start source_number key")
+PIECES = _schema("document source_number block start offset length stream_position")
+SPANS = _schema("document span_start offset length split_number epoch uid position")
+
+
+def filled_spans(token_type: pa.DataType) -> pa.Schema:
+    token_ids = pa.field("token_ids", pa.large_list(token_type))
+    return _schema("document offset epoch uid position").append(token_ids)

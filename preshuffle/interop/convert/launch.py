@@ -1,0 +1,104 @@
+"""What the steps of `convert` know, and all that happens before they run."""
+
+import dataclasses
+import os
+
+from preshuffle import storage
+from preshuffle.building.filters import check_fields, prepare_filters
+from preshuffle.building.job import TextJob
+from preshuffle.building.launch import Inputs
+from preshuffle.errors import UsageError
+from preshuffle.interop.convert.settings import ConvertSettings
+from preshuffle.interop.files import pair_names, passing_over
+from preshuffle.reading import names
+from preshuffle.reading.shards import Listing, Shard, find_shards
+from preshuffle.running.output import Output, refuse_existing
+from preshuffle.running.run import Run, begin
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConvertJob(TextJob):
+    settings: ConvertSettings
+
+    def read_settings(self, shard: Shard) -> ConvertSettings:
+        """A file whose name gives no format, such as wiki_00, is plain text."""
+        if names.known_format(shard.url, self.settings):
+            return self.settings
+        return dataclasses.replace(self.settings, input_format="text")
+
+    def path_for(self, shard_name: str) -> str:
+        """Returns the path of the file that a shard's documents go to."""
+        ending = f"/{shard_name}.jsonl{self.settings.compression}"
+        return self.output.path_of(self.output.url) + ending * self.settings.no_merge
+
+
+def convert_output(settings: ConvertSettings) -> Output:
+    """Returns the merged file, or the folder of the unmerged ones."""
+    if not settings.output:
+        raise UsageError("--output is required: say where to write")
+    if settings.output.endswith("/") and not settings.no_merge:
+        example = f"{settings.output}corpus.jsonl"
+        raise UsageError(f"--output names a file, such as {example}, unless you pass --no-merge")
+    stem = storage.absolute(settings.output).removesuffix(settings.compression)
+    stem = stem.removesuffix(".jsonl")
+    if settings.no_merge:
+        return Output.named(stem, r"/.+\.jsonl(\.zst|\.gz)?")
+    return Output.named(f"{stem}.jsonl{settings.compression}", "")
+
+
+def launch_convert(settings: ConvertSettings, run: Run) -> ConvertJob:
+    output = run.output
+    inputs = Inputs(settings, _find_inputs(settings, run), prepare_filters(settings))
+    shards = inputs.listing.shards
+    if settings.no_merge and os.path.isfile(output.url):
+        raise UsageError(
+            f"--no-merge writes to the folder {output.url}, which is a file; name another"
+        )
+    check_fields(settings, settings, [s for s in shards if names.known_format(s.url, settings)])
+    begin(run)
+    job = inputs.new_job(run, ConvertJob)
+    paths = dict.fromkeys(job.path_for(shard.name) for shard in shards)
+    refuse_existing((storage.join(output.folder, path) for path in paths), settings.overwrite)
+    inputs.divide_shards(job)
+    return job
+
+
+def _find_inputs(settings: ConvertSettings, run: Run) -> Listing:
+    """Lists the input without .bin/.idx pairs, or what an earlier run wrote among it."""
+    output, anything = run.output.url, dataclasses.replace(settings, input_format="text")
+    listing = find_shards(settings, anything, exclude=run.own_folders)
+    if settings.no_merge:
+        # An earlier output is named after a shard, from whatever folder was common then.
+        folder, suffix = _identity(output) + "/", f".jsonl{settings.compression}"
+        ends = {end for s in listing.shards for end in _ends(s.name + suffix)}
+        ours = {
+            shard.name
+            for shard in listing.shards
+            if (path := _identity(shard.url)).startswith(folder)
+            and path.removeprefix(folder) in ends
+        }
+    else:
+        ours = {shard.name for shard in listing.shards if _identity(shard.url) == _identity(output)}
+    pairs = pair_names(listing)
+    if len(pairs) == len(listing.shards):
+        raise UsageError(f"{min(pairs)} holds tokens, not text; check --input")
+    listing = passing_over(listing, ours | pairs)
+    named = {_identity(storage.absolute(given)) for given in settings.input}
+    if not listing.shards or (_identity(output) in named and not settings.no_merge):
+        raise UsageError(f"{min(ours)} is both input and output; choose another --output")
+    if ours and not (settings.no_merge or settings.overwrite):
+        raise UsageError(
+            f"{min(ours)} exists and lies among the input; --overwrite would replace it unread, "
+            "so choose another --output if it holds documents of its own"
+        )
+    return listing
+
+
+def _ends(path: str) -> list[str]:
+    """Returns a/b/c, b/c and c for a/b/c."""
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _identity(url: str) -> str:
+    return os.path.realpath(url) if storage.is_local(url) else url

@@ -1,0 +1,56 @@
+"""The settings of the commands that write a .bin/.idx pair, and those of `merge`."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from preshuffle import storage
+from preshuffle.building.settings import OutputSettings
+from preshuffle.errors import UsageError
+from preshuffle.options import Group, borrowed, option
+from preshuffle.running.output import Output
+
+Impl = Literal["mmap", "lazy"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefixSettings(Group):
+    """Output."""
+
+    output_prefix: str = option("", "Write PREFIX.bin and PREFIX.idx.", metavar="PREFIX")
+    overwrite: bool = borrowed(OutputSettings, "overwrite")
+    data_impl: Impl = option(
+        "mmap",
+        "The layout of the .idx. lazy is PaddleNLP's, which Megatron and GPT-NeoX cannot read.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeSettings(PrefixSettings):
+    """Input."""
+
+    input: tuple[str, ...] = option(
+        (),
+        "A folder of pairs, or one pair as P, P.bin or P.idx, in either layout. Several are joined "
+        "in the order given.",
+        metavar="PATH",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.input or not all(self.input):
+            raise UsageError("--input is required: name a folder of .bin/.idx pairs")
+
+
+def pair_output(given: str, flag: str = "--output-prefix") -> Output:
+    """Returns the pairs, and any vocabulary, whose names start with a prefix."""
+    if not given:
+        raise UsageError(f"{flag} is required: say where to write")
+    prefix = re.sub(r"\.(bin|idx)$", "", given)
+    if prefix.rpartition("/")[2] in ("", ".", "..") or re.fullmatch(r"\w+://[^/]*", prefix):
+        example = storage.shown(storage.join(prefix, "corpus"))
+        raise UsageError(
+            f"{flag} {storage.shown(given)} is a folder; give a name such as {example}"
+        )
+    endings = r"(_[^/]*)?\.(bin|idx)|_tokenizer/(tokenizer\.json|vocab\.txt)"
+    return Output.named(storage.absolute(prefix), endings)

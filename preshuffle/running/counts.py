@@ -1,0 +1,56 @@
+"""The accounts of every command. Each step counts what it decides, and the last adds all up."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import msgspec
+
+from preshuffle.formats.manifest import DocumentAccounts
+
+T = TypeVar("T")
+
+
+class Counts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """In total, records read + split off = kept + all dropped."""
+
+    records_read: int = 0
+    # Of those, the records that have the source field, and the id field.
+    with_source: int = 0
+    with_id: int = 0
+    repaired: int = 0
+    split_off: int = 0
+    dropped: dict[str, int] = {}
+    kept: int = 0
+    held_out: int = 0
+    tokens_in: int = 0
+    tokens_written: int = 0
+    sequences_written: int = 0
+    bytes_written: int = 0
+
+    @property
+    def documents(self) -> DocumentAccounts:
+        return msgspec.convert(self, DocumentAccounts, from_attributes=True)
+
+    @property
+    def counters(self) -> dict[str, int]:
+        """Those of the figures that Beam shows while a job runs."""
+        named = {f"dropped_{reason}": count for reason, count in self.dropped.items()}
+        named |= {"documents_read": self.records_read, "documents_kept": self.kept}
+        return {
+            name: n for name, n in (named | {"tokens_written": self.tokens_written}).items() if n
+        }
+
+
+def add_up(reports: Iterable[Any]) -> Counts:
+    """Adds up the Counts among `reports`."""
+    numbers, dropped = Counter[str](), Counter[str]()
+    for counts in only(Counts, reports):
+        fields = msgspec.structs.asdict(counts)
+        dropped.update(fields.pop("dropped"))
+        numbers.update(fields)
+    return Counts(**numbers, dropped=dict(sorted((+dropped).items())))
+
+
+def only(kind: type[T], reports: Iterable[Any]) -> list[T]:
+    return [report for report in reports if isinstance(report, kind)]

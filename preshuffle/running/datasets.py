@@ -1,0 +1,128 @@
+"""A dataset as an output: what its folder may hold, and how its files are staged and replaced."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from preshuffle import storage
+from preshuffle.errors import UsageError
+from preshuffle.formats.card import CARD, new_card
+from preshuffle.formats.hashing import ChecksumWriter
+from preshuffle.formats.layout import DATASET_PATH, MANIFEST, OWN_PATH, SCRATCH_FOLDER
+from preshuffle.formats.manifest import Manifest, OutputFile, encode_manifest, find_manifest
+from preshuffle.running.output import Journal, Output, taken
+from preshuffle.running.run import Run
+
+
+class _FirstJournal(msgspec.Struct, frozen=True):
+    """As the first release wrote it. With `added`, the dataset only gains those files."""
+
+    manifest: Manifest
+    obsolete: list[str]
+    added: list[str] = []
+
+
+class DatasetOutput(Output):
+    @classmethod
+    def at(cls, given: str) -> "DatasetOutput":
+        if not given:
+            raise UsageError("--output is required: say where to write")
+        url, paths = storage.absolute(given), f"{DATASET_PATH.pattern}|{MANIFEST}"
+        return cls(url=url, folder=url, hidden_name=SCRATCH_FOLDER, paths=paths)
+
+    @property
+    def locked(self) -> str:
+        return self.folder
+
+    def is_from(self, run_id: str) -> bool:
+        manifest = find_manifest(self.folder)
+        return manifest is not None and manifest.build_id == run_id
+
+    def decode_journal(self, data: bytes) -> Journal:
+        if not data.startswith(b'{"manifest"'):
+            return super().decode_journal(data)
+        old = msgspec.json.decode(data, type=_FirstJournal)
+        run_id = old.manifest.build_id
+        if not old.added or self.is_from(run_id):
+            _stage_manifest(self.staging(run_id), old.manifest)
+        return Journal(
+            run_id=run_id,
+            obsolete=[] if old.added else [MANIFEST, *old.obsolete],
+            files=old.added or [file.path for file in old.manifest.files],
+            indexes=[MANIFEST],
+        )
+
+    def after_moving(self, staging: str) -> None:
+        if (manifest := find_manifest(self.folder)) and (card := new_card(self.folder, manifest)):
+            storage.write(storage.join(staging, CARD), card)
+            storage.move(storage.join(staging, CARD), storage.join(self.folder, CARD))
+
+
+@contextlib.contextmanager
+def stage(run: Run, path: str) -> Iterator[ChecksumWriter]:
+    with storage.open_write(storage.join(run.staging, path)) as file:
+        yield ChecksumWriter(file)
+
+
+def staged(path: str, writer: ChecksumWriter, footer_checksum: str | None = None) -> OutputFile:
+    return OutputFile(
+        path=path, size=writer.size, checksum=writer.checksum, footer_checksum=footer_checksum
+    )
+
+
+def replacement(run: Run, manifest: Manifest, replaces: str | None) -> Journal:
+    """Stages the manifest of a new dataset, which may take the place of the build `replaces`."""
+    paths = [file.path for file in manifest.files]
+    old = _expected(run, replaces)
+    obsolete = sorted({file.path for file in old.files}.difference(paths)) if old else []
+    _stage_manifest(run.staging, manifest)
+    return Journal(
+        run_id=run.run_id, obsolete=[MANIFEST, *obsolete], files=paths, indexes=[MANIFEST]
+    )
+
+
+def extension(run: Run, old: Manifest, files: Sequence[OutputFile]) -> Journal:
+    """Stages the manifest of a dataset that gains `files`, and is valid all the while."""
+    _expected(run, old.build_id)
+    by_path = {file.path: file for file in [*old.files, *files]}
+    listed = [by_path[path] for path in sorted(by_path)]
+    _stage_manifest(run.staging, msgspec.structs.replace(old, files=listed))
+    paths = [file.path for file in files]
+    return Journal(run_id=run.run_id, obsolete=[], files=paths, indexes=[MANIFEST])
+
+
+def _expected(run: Run, build_id: str | None) -> Manifest | None:
+    old = find_manifest(run.output.folder)
+    if (old.build_id if old else None) != build_id:
+        raise taken(run.output)
+    return old
+
+
+def _stage_manifest(staging: str, manifest: Manifest) -> None:
+    storage.write(storage.join(staging, MANIFEST), encode_manifest(manifest))
+
+
+def refuse_foreign_files(output: str, old: Manifest | None) -> None:
+    """Refuses an output in which the dataset would replace, or be mixed with, others' files."""
+    ours = {file.path for file in old.files} if old else set()
+    for folder, pattern in OWN_PATH.items():
+        _refuse_unusable(output, storage.join(output, folder))
+        for name in storage.sizes(storage.join(output, folder)):
+            if pattern.fullmatch(name) and f"{folder}/{name}" not in ours:
+                raise UsageError(
+                    f"{storage.join(output, folder, name)} is listed in no manifest.json here, so "
+                    "it may be someone's data; move or delete it, or choose another --output"
+                )
+
+
+def _refuse_unusable(output: str, folder: str) -> None:
+    """Publishing renames files into `folder`, and must not fail halfway."""
+    if not (storage.is_local(folder) and os.path.lexists(folder)):
+        return
+    if not os.path.isdir(folder) or os.stat(folder).st_dev != os.stat(output).st_dev:
+        raise UsageError(
+            f"{folder} must be a folder on the same disk as {output}; move it away or choose "
+            "another --output"
+        )
