@@ -12,10 +12,19 @@ $(READY): setup.py requirements.txt requirements-dev.txt
 	$(BIN)/uv pip install --quiet --python .venv --compile-bytecode -r requirements-dev.txt -e .
 	touch $@
 
-demo: $(READY)
-	$(BIN)/python examples/demo.py
+# The demo's environment holds the product and nothing else.
+.venv-demo/ready: setup.py requirements.txt
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet uv
+	.venv-demo/bin/uv pip install --quiet --python .venv-demo -r requirements.txt -e .
+	touch $@
 
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py
+
+# The tests start many processes, and each would compile the source if it may not save bytecode.
 test: $(READY)
+	$(BIN)/python -m compileall -q preshuffle pipeline transforms
 	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: $(READY)
@@ -24,7 +33,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Rewrites the files that are generated from the settings.
+# Rewrites the files that are generated from the settings and the examples.
 docs: $(READY)
 	$(BIN)/python -m tests.generated
 

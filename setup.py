@@ -20,11 +20,14 @@ setup(
     package_data={"": ["py.typed", "*.html"]},
     entry_points={"console_scripts": ["preshuffle = pipeline.cli:console_script"]},
     install_requires=[
-        "apache-beam>=2.77,<3",
+        # The runners use Beam's private names, so a new release must pass the tests first.
+        "apache-beam>=2.77,<2.79",
         "backports.zstd>=1; python_version < '3.14'",
         "filelock>=3.13",
         "fsspec>=2025.9",
+        "gcsfs>=2025.9",
         "gigatoken>=0.10,<0.11",
+        "google-cloud-storage>=2.18",
         "huggingface-hub>=1",
         "jinja2>=3.1",
         "loky>=3.5,<4",
@@ -45,8 +48,8 @@ setup(
     ],
     extras_require={
         "chinese": ["jieba>=0.42"],
-        "dataflow": ["apache-beam[gcp]", "gcsfs"],
-        "gcs": ["gcsfs"],
+        "dataflow": ["apache-beam[gcp]"],
+        "gcs": [],  # Part of every installation; the name stays for those who ask for it.
         "s3": ["s3fs"],
         "sentences": ["sentencex>=1"],
         "torch": ["torch>=2.2"],

@@ -13,6 +13,8 @@ SUITES = {
     suite.__name__: suite
     for suite in [
         builds.floor,
+        builds.workers,
+        builds.own_pipeline,
         builds.reseed,
         builds.startup,
         recipes.recipes,

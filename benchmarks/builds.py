@@ -48,6 +48,31 @@ def floor(bench):
     bench.record("20,000 files / 30 shards", many.seconds / usual.seconds, at_most=1.5)
 
 
+def workers(bench):
+    """The pool beside Beam's own ways to use all cores."""
+    mixed = corpora.mixed(bench.home)
+    pool, processes, threads = bench.medians(
+        pool=lambda: bench.build(mixed),
+        processes=lambda: bench.build(mixed, "--direct_running_mode=multi_processing"),
+        threads=lambda: bench.build(mixed, "--direct_running_mode=multi_threading"),
+    )
+    if len({run.manifest.content_hash for run in (pool, processes, threads)}) != 1:
+        raise SystemExit("Beam's own workers gave other rows")
+    bench.record("multi_processing / the pool", processes.seconds / pool.seconds, at_least=1)
+    bench.record("multi_threading / the pool", threads.seconds / pool.seconds, at_least=1)
+
+
+def own_pipeline(bench):
+    """The four transforms with a user's function between them, beside the command."""
+    mixed, script = corpora.mixed(bench.home), [sys.executable, HERE / "own_pipeline.py"]
+    (usual,) = bench.medians(usual=lambda: bench.build(mixed))
+    (own,) = bench.medians(own=lambda: measure([*script, mixed, bench.fresh("own")]))
+    if usual.manifest.content_hash not in own.output:
+        raise SystemExit("the four transforms gave other rows")
+    bench.record("four transforms and a map / build", own.seconds / usual.seconds)
+    bench.record("four transforms and a map: peak memory, GB", own.memory / 1e9, at_most=2)
+
+
 def reseed(bench):
     """A second seed from a kept work folder."""
     mixed, work = corpora.mixed(bench.home), bench.home / "runs/work"

@@ -11,6 +11,7 @@ import pytest
 import pipeline
 from pipeline.cli import main
 from tests.corpus import make_texts, write_shards
+from tests.installing import copy_of_checkout, run
 
 # No cloud client may go looking for credentials or a metadata server.
 os.environ.update(
@@ -120,13 +121,20 @@ def built(tmp_path_factory, small, texts):
     return folder / "out"
 
 
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    source = copy_of_checkout(tmp_path_factory.mktemp("source"))
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)
+    return next(source.glob("dist/*.whl"))
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs the command in this process. Returns its status, output and error output."""
 
-    def run(*arguments):
+    def run_here(*arguments):
         capsys.readouterr()
         status = main([str(argument) for argument in arguments])
         return status, *capsys.readouterr()
 
-    return run
+    return run_here

@@ -13,21 +13,14 @@ import preshuffle
 from preshuffle.errors import UsageError
 
 _PACKAGES = ("preshuffle", "transforms", "pipeline")
-_STORAGE_CLIENTS = {
-    "gs": "gcsfs",
-    "gcs": "gcsfs",
-    "s3": "s3fs",
-    "http": "aiohttp",
-    "https": "aiohttp",
-}
 _WHEEL = "Wheel-Version: 1.0\nGenerator: preshuffle\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
 def write_wheel(folder: Path, urls: Iterable[str]) -> Path:
     """Writes a wheel that requires this machine's versions of its dependencies.
 
-    Workers must tokenize as the launcher would, and unpickle what it pickled. The storage clients
-    that `urls` need are required too.
+    Workers must tokenize as the launcher would, and unpickle what it pickled. S3's client is
+    required too if `urls` need it.
     """
     name = f"preshuffle-{preshuffle.__version__}"
     fields = ["Metadata-Version: 2.1", "Name: preshuffle", f"Version: {preshuffle.__version__}"]
@@ -63,9 +56,8 @@ def _pins(urls: Iterable[str]) -> list[str]:
             "name an image that has it with --sdk_container_image"
         ) from None
     wanted = {r.name: r for r in declared if not r.marker or r.marker.evaluate({"extra": ""})}
-    for url in urls:
-        if client := _STORAGE_CLIENTS.get(url.partition("://")[0]):
-            wanted.setdefault(client, Requirement(client))
+    if any(url.startswith(("s3://", "s3a://")) for url in urls):
+        wanted["s3fs"] = Requirement("s3fs")
     return sorted(map(_pin, wanted.values()))
 
 

@@ -20,7 +20,6 @@ from preshuffle.storage.urls import absolute, is_local, is_web, join, shown
 __all__ = ["Bytes", "Entry", "absolute", "is_local", "is_web", "join", "naming_errors", "shown"]
 
 _DISK = Disk()
-_EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
 _ENDPOINTS = ("STORAGE_EMULATOR_HOST", "AWS_ENDPOINT_URL", "HF_ENDPOINT")
 
 
@@ -139,19 +138,19 @@ def store_for(url: str) -> Store:
         try:
             return _connect(scheme, os.getpid(), *map(os.environ.get, _ENDPOINTS))
         except ImportError as error:
-            remedy = f"pip install 'preshuffle[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else error
+            remedy = "pip install 'preshuffle[s3]'" if scheme.startswith("s3") else error
             raise UsageError(f"{shown(url)}: {scheme}:// needs another package; {remedy}") from None
 
 
 @functools.cache
 def _connect(scheme: str, *_valid_for: object) -> Store:
     """Makes one client per process and endpoint, so that connections and tokens are reused."""
-    match _EXTRAS.get(scheme, scheme):
-        case "gcs":
+    match scheme:
+        case "gs" | "gcs":
             from preshuffle.storage.gcs import GcsBucket
 
             return GcsBucket()
-        case "s3":
+        case "s3" | "s3a":
             from preshuffle.storage.s3 import S3Bucket
 
             return S3Bucket()

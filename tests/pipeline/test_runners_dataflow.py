@@ -4,24 +4,24 @@ import http.server
 import json
 import os
 import runpy
-import shutil
 import signal
-import site
 import subprocess
-import sys
 import threading
 import uuid
 import zipfile
+from importlib import metadata
 
 import apache_beam as beam
 import pytest
 from apache_beam.portability.api import beam_runner_api_pb2
+from packaging.requirements import Requirement
 
 from pipeline import Settings
 from preshuffle import UsageError, storage
 from preshuffle.options import options
 from tests.corpus import COMMAND
 from tests.generated import ROOT
+from tests.installing import copy_of_checkout, environment_with, run
 from tests.servers import gcs  # noqa: F401
 
 TEMPLATE = ROOT / "templates/dataflow"
@@ -125,32 +125,6 @@ def test_ctrl_c_cancels_the_job(build, api):
     assert len(api.changes) == 1
 
 
-def environment_with(wheel, place):
-    """Installs only the wheel. Its dependencies are borrowed, in a way that omits the checkout."""
-    run(sys.executable, "-m", "venv", "--without-pip", place)
-    (next(place.glob("lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
-    # Without an index, this also shows that what is here meets every requirement.
-    install = ["-m", "pip", "install", "--no-index", "--no-compile"]
-    run(place / "bin/python", *install, "--force-reinstall", "--no-deps", wheel)
-    run(place / "bin/python", *install, wheel)
-    return place / "bin"
-
-
-def run(*command):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    result = subprocess.run(command, env=environment, cwd="/", capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def copy_of_checkout(place, *names):
-    for name in ["preshuffle", "pipeline", "transforms", *names]:
-        shutil.copytree(ROOT / name, place / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ["setup.py", "pyproject.toml", "README.md", "LICENSE"]:
-        shutil.copy(ROOT / name, place)
-    return place
-
-
 WORKER = """
 import sys, apache_beam as beam, transforms
 from apache_beam.portability.api import beam_runner_api_pb2
@@ -163,19 +137,21 @@ FnApiRunner().run_via_runner_api(
 """
 
 
-def test_what_an_installation_stages_builds_the_dataset_elsewhere(build, folder, built, tmp_path):
-    source = copy_of_checkout(tmp_path / "source")
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)
-    launcher = environment_with(next(source.glob("dist/*.whl")), tmp_path / "launcher")
-    shutil.rmtree(source)
+def test_what_an_installation_stages_builds_the_dataset_elsewhere(
+    wheel, build, folder, built, tmp_path
+):
+    launcher = environment_with(wheel, tmp_path / "launcher")
     run(launcher / "preshuffle", *build, f"--template_location={tmp_path}/job.json")
 
-    [(name, wheel)] = staged(folder, ".whl").items()
-    (tmp_path / name).write_bytes(wheel)
+    [(name, content)] = staged(folder, ".whl").items()
+    (tmp_path / name).write_bytes(content)
     with zipfile.ZipFile(tmp_path / name) as archive:
         [fields] = [archive.read(n).decode() for n in archive.namelist() if n.endswith("METADATA")]
     assert f"apache-beam=={beam.__version__}" in fields
     assert "Requires-Dist: tokenizers==" in fields
+    for line in fields.splitlines()[3:]:
+        needed = Requirement(line.removeprefix("Requires-Dist: "))
+        assert metadata.version(needed.name) in needed.specifier
     graph = staged_graph(folder)
     for environment in graph.components.environments.values():
         assert any(name.encode() in each.role_payload for each in environment.dependencies)

@@ -89,12 +89,11 @@ def test_a_missing_bucket_is_one_line(bucket):
         storage.check_writable(f"{bucket[:5]}missing/out")
 
 
-@pytest.mark.parametrize(("scheme", "extra"), [("gs", "gcs"), ("s3", "s3")])
-def test_a_missing_library_names_its_extra(gcs, s3, scheme, extra):
+def test_a_missing_library_names_its_extra(s3):
     code = (
         "import sys; sys.modules.update(gcsfs=None, s3fs=None, fsspec=None);"
         "from preshuffle import storage; storage.read(sys.executable, 0, 1);"
-        f"storage.read('{scheme}://bucket/file')"
+        "storage.read('s3://bucket/file')"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stderr.endswith(f"pip install 'preshuffle[{extra}]'\n")
+    assert result.stderr.endswith("pip install 'preshuffle[s3]'\n")
