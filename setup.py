@@ -34,6 +34,7 @@ setup(
         "msgspec>=0.19",
         "numpy>=2",
         "packaging>=23",
+        "protobuf>=4.25",
         "pyarrow>=21",
         "pyyaml>=6",
         "requests>=2.32",

@@ -1,34 +1,17 @@
 """The `preshuffle` command: picks the subcommand, and turns errors into a line and a status."""
 
 import gc
-import importlib
 import os
 import signal
 import sys
 import threading
 from collections.abc import Sequence
-from types import ModuleType
 
 import preshuffle
-from pipeline.flags import Parser
+from pipeline.commands import COMMANDS, new_parser
 from preshuffle.errors import PreshuffleError, UsageError, plain_errors
 from preshuffle.messages import inert, nearest
 
-_COMMANDS = (
-    "build",
-    "plan",
-    "convert",
-    "tokenize",
-    "replay",
-    "verify",
-    "show",
-    "trace",
-    "find",
-    "detokenize",
-    "report",
-    "merge",
-    "export",
-)
 _INTERRUPTED = 130
 
 
@@ -71,25 +54,18 @@ def _dispatch(arguments: Sequence[str]) -> None:
         print(_overview())
     elif name == "--version":
         print(f"preshuffle {preshuffle.__version__}")
-    elif name in _COMMANDS:
-        command = _command(name)
-        parser = Parser(prog=f"preshuffle {name}", description=command.__doc__)
-        command.add_arguments(parser)
-        command.run(parser, arguments[1:])
+    elif name in COMMANDS:
+        COMMANDS[name](new_parser(name), arguments[1:])
     elif name is None:
         raise UsageError(f"name a command\n\n{_overview()}")
     else:
-        raise UsageError(
-            f"no command is named {name!r}{nearest(name, _COMMANDS) or '; see --help'}"
-        )
-
-
-def _command(name: str) -> ModuleType:
-    return importlib.import_module(f"pipeline.commands.{name}")
+        raise UsageError(f"no command is named {name!r}{nearest(name, COMMANDS) or '; see --help'}")
 
 
 def _overview() -> str:
-    commands = (f"  {name:12}{str(_command(name).__doc__).splitlines()[0]}" for name in _COMMANDS)
+    commands = (
+        f"  {name:12}{str(each.__doc__).splitlines()[0]}" for name, each in COMMANDS.items()
+    )
     return "\n".join(
         [
             "usage: preshuffle COMMAND [--help]\n",

@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
         return list(self._option_string_actions)
 
 
-def add_settings(parser: Parser, group: type[Group]) -> None:
+def _add_settings(parser: Parser, group: type[Group]) -> None:
     """Adds a flag for each setting, and `--config`."""
     parser.add_argument(
         "--config",
@@ -87,9 +87,13 @@ def parse(parser: Parser, arguments: Sequence[str]) -> argparse.Namespace:
     return parsed
 
 
-def parse_job(parser: Parser, group: type[G], arguments: Sequence[str]) -> tuple[G, list[str]]:
+def parse_job(
+    parser: Parser, group: type[G], arguments: Sequence[str], takes_beam_flags: bool = True
+) -> tuple[G, list[str]]:
     """Returns the settings, and the flags for Beam, from the arguments and any `--config`."""
+    _add_settings(parser, group)
     parsed, unknown = parser.parse_known_args(arguments)
+    _refuse_unknown([] if takes_beam_flags else unknown, parser.flags)
     names = [each.name for each in options(group)]
     values, beam_args = _read_config(parsed.config, names) if parsed.config else ({}, [])
     _check_beam_args(beam_args + unknown, parser)

@@ -1,8 +1,10 @@
 """Puts users' text and numbers in messages, safely."""
 
+import contextlib
 import difflib
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from preshuffle.errors import DataError
 
@@ -61,3 +63,14 @@ def nearest(word: str, known: Iterable[str]) -> str:
     longer = [each for each in candidates if each.startswith(word) and len(word) > 4]
     close = longer or difflib.get_close_matches(word, candidates, n=1)
     return f"; did you mean {close[0]}?" if close else ""
+
+
+@contextlib.contextmanager
+def no_logs() -> Iterator[None]:
+    """Silences every logger. Beam relays workers' tracebacks through the root logger."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(before)

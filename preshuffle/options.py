@@ -91,14 +91,8 @@ def option(
     The annotation gives the type: str, int, float, bool or a Literal of choices, alone, in
     `X | None`, or in `tuple[X, ...]` for a flag that repeats.
     """
-    facts = {
-        "help": help,
-        "metavar": metavar,
-        "minimum": minimum,
-        "maximum": maximum,
-        "aliases": aliases,
-    }
-    return dataclasses.field(default=default, metadata=facts)
+    facts = {"metavar": metavar, "minimum": minimum, "maximum": maximum, "aliases": aliases}
+    return dataclasses.field(default=default, metadata={"help": help, **facts})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,52 +1,19 @@
-"""One module per command. Each has `add_arguments(parser)` and `run(parser, arguments)`.
+"""The commands. Each is a function that adds its flags to a parser, parses and runs.
 
-A module's docstring is its help. Heavy imports wait until `run`, so that help is instant.
+A function's docstring is its help. Heavy imports wait until it has parsed, so that help is instant.
 """
 
-import time
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+import inspect
 
-from preshuffle.messages import inert
+from pipeline.commands.datasets import build, detokenize, plan, replay, verify
+from pipeline.commands.files import convert, export, merge, tokenize
+from pipeline.commands.questions import find, report, show, trace
+from pipeline.flags import Parser
 
-if TYPE_CHECKING:
-    from pipeline.driver import Command, Outcome
-
-Facts = Iterable[tuple[str, str]]
-
-
-def print_facts(heading: str, facts: Facts) -> None:
-    print(inert(heading))
-    for label, line in facts:
-        print(inert(f"  {label:14}{line}"))
+_FROM_INPUT = build, plan, convert, tokenize, replay
+_FROM_OUTPUT = verify, show, trace, find, detokenize, report, merge, export
+COMMANDS = {command.__name__: command for command in (*_FROM_INPUT, *_FROM_OUTPUT)}
 
 
-def run_job(command: "Command[Any]", beam_args: Sequence[str]) -> "tuple[Outcome[Any], str]":
-    """Runs a command under a progress display. Returns its outcome, and how long it took."""
-    from pipeline.display import show_progress
-    from pipeline.driver import run_command
-
-    began = time.monotonic()
-    with show_progress() as listener:
-        outcome = run_command(command, beam_args, listener)
-    if outcome.job and not outcome.run:
-        print("The job was written down for a later launch; nothing has run yet.")
-    return outcome, f"in {time.monotonic() - began:.1f} s"
-
-
-def write_dataset(command: "Command[Any]", beam_args: Sequence[str]) -> None:
-    """Runs a command that writes a dataset, then sums the dataset up."""
-    from pipeline.summary import summarize
-    from preshuffle.formats.card import card_advice
-    from preshuffle.formats.manifest import read_manifest
-
-    (outcome, took), name = run_job(command, beam_args), command.settings.output
-    if outcome.run:
-        print_facts(
-            f"Built {name} {took}.", summarize(manifest := read_manifest(command.output.url))
-        )
-        if advice := card_advice(name, manifest):
-            print(inert(advice))
-    elif not outcome.job:
-        manifest = read_manifest(command.output.url)
-        print_facts(f"{name} is already built: nothing to do.", summarize(manifest))
+def new_parser(name: str) -> Parser:
+    return Parser(prog=f"preshuffle {name}", description=inspect.getdoc(COMMANDS[name]))

@@ -1,10 +1,9 @@
 """Sets up the Beam runner that the user's flags ask for, and runs a graph on it."""
 
-import argparse
 import importlib.util
 from collections.abc import Sequence
 
-from pipeline.runners.base import Places, Runner, import_beam
+from pipeline.runners.base import Places, Runner, flag_value, import_beam
 from pipeline.runners.local import LocalRunner
 from preshuffle.errors import UsageError
 from preshuffle.messages import nearest
@@ -22,7 +21,7 @@ def choose_runner(beam_args: Sequence[str], places: Places | None = None) -> Run
     `places` gives, by flag, the paths and URLs that workers will open. Nothing is started or
     written, and Beam is not imported for the local runner.
     """
-    name = _runner_name(beam_args)
+    name = flag_value(beam_args, "runner", "DirectRunner")
     kind = name.rpartition(".")[2].lower().removesuffix("runner")
     if kind in _LOCAL:
         return LocalRunner(beam_args)
@@ -45,12 +44,6 @@ def choose_runner(beam_args: Sequence[str], places: Places | None = None) -> Run
         )
     hint = nearest(name, _NAMES) or f"; choose from {', '.join(_NAMES)}"
     raise UsageError(f"--runner {name!r} is not supported{hint}")
-
-
-def _runner_name(beam_args: Sequence[str]) -> str:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--runner", nargs="?", const="", default="DirectRunner")
-    return str(parser.parse_known_args(beam_args)[0].runner)
 
 
 def _has_dataflow_client() -> bool:

@@ -1,6 +1,7 @@
 """What every runner offers."""
 
 import abc
+import argparse
 import contextlib
 import signal
 import threading
@@ -35,6 +36,13 @@ class Runner(abc.ABC):
     def ran(self, result: Any) -> bool:
         """Says whether the job ran, or was only written down for later."""
         return True
+
+
+def flag_value(beam_args: Sequence[str], name: str, default: str) -> str:
+    """Reads one of Beam's flags without importing Beam."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(f"--{name}", dest="value", nargs="?", const="", default=default)
+    return str(parser.parse_known_args(beam_args)[0].value)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Runs a graph on this machine, with Beam's own engine."""
 
-import argparse
 import logging
 import os
 import shlex
@@ -8,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pipeline.runners.base import Runner
+from pipeline.runners.base import Runner, flag_value
 from pipeline.runners.failures import gist, step_error
 from preshuffle.errors import DataError, PreshuffleError
 from preshuffle.running.run import Run, temporary_folder
@@ -35,13 +34,8 @@ class LocalRunner(Runner):
 
         from transforms.steps import JobPipeline, Options
 
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        parser.add_argument("--direct_running_mode", dest="mode", default="in_memory")
-        flags, mode, workers = (
-            self._beam_args,
-            parser.parse_known_args(self._beam_args)[0].mode,
-            None,
-        )
+        flags, workers = self._beam_args, None
+        mode = flag_value(flags, "direct_running_mode", "in_memory")
         if mode != "in_memory":
             flags = [f"--direct_num_workers={job.workers if job.local else 0}", *flags]
         if mode == "multi_processing":

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import logging
 import sys
 import tempfile
 import time
@@ -18,7 +17,7 @@ from pipeline.runners.failures import gist, job_error
 from pipeline.runners.wheel import write_wheel
 from preshuffle import storage
 from preshuffle.errors import DataError, PreshuffleError, UsageError
-from preshuffle.messages import inert
+from preshuffle.messages import inert, no_logs
 from preshuffle.running.run import Run
 from transforms.steps import JobPipeline
 
@@ -52,13 +51,13 @@ class RemoteRunner(Runner):
         debug.add_experiment("disable_logging_submission_environment")
 
     def new_pipeline(self, job: Run) -> JobPipeline:
-        with _no_logs(), self._submitting():
+        with no_logs(), self._submitting():
             return JobPipeline(options=self._options)
 
     def run(self, root: JobPipeline) -> Any:
         # The pipeline has a copy of its own.
         self._options = root.options
-        with _no_logs(), contextlib.ExitStack() as stack:
+        with no_logs(), contextlib.ExitStack() as stack:
             with self._submitting():
                 self._prepare(stack)
                 result = root.submit()
@@ -149,14 +148,3 @@ def _states(result: Any, job_id: str) -> Iterator[str]:
             if PipelineState.is_terminal(state):
                 return
         time.sleep(min(_LONGEST_PAUSE_SECONDS, 0.1 + (time.monotonic() - began) / 30))
-
-
-@contextlib.contextmanager
-def _no_logs() -> Iterator[None]:
-    """Beam relays workers' tracebacks through the root logger, so no one logger's level will do."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        yield
-    finally:
-        logging.disable(before)

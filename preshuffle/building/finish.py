@@ -1,6 +1,5 @@
 """The last step of a build: settles the accounts, draws up the manifest and publishes."""
 
-import importlib.metadata
 import platform
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,6 +23,7 @@ from preshuffle.formats.manifest import (
     SplitSummary,
     TokenAccounts,
     require_balance,
+    versions,
 )
 from preshuffle.planning.plan import Plan
 from preshuffle.planning.schedule import Schedule
@@ -116,7 +116,7 @@ def stage_dataset(
         build_id=job.run_id,
         content_hash=splits["train"].content_hash,
         splits=splits,
-        libraries=_library_versions(),
+        libraries={"python": platform.python_version(), **versions(_LIBRARIES.split())},
         files=sorted(files, key=lambda file: file.path),
         inputs=[_describe(shard, checksum) for shard, checksum in inputs],
         **fields,
@@ -174,11 +174,3 @@ def _describe(shard: Shard, checksum: str) -> InputFile:
         source=shard.source,
         checksum=checksum,
     )
-
-
-def _library_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for name in _LIBRARIES.split():
-        for found in importlib.metadata.distributions(name=name):
-            versions.setdefault(name, found.version)
-    return versions

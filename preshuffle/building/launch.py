@@ -113,7 +113,7 @@ def launch_build(settings: Settings, run: Run) -> Job | None:
         reason = rerun.difference(old, settings, inputs.tokenizer, checksum(inputs.filters), shards)
         return reason or rerun.files_difference(run, old, shards)
 
-    old, is_built = rerun.find_dataset(run, settings, difference)
+    old, is_built = rerun.find_dataset(run, settings.output, settings.overwrite, difference)
     if old and is_built:
         rerun.refuse_missing_texts(settings, old)
         return None

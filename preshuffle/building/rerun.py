@@ -1,7 +1,7 @@
 """Decides whether a dataset may be written to its output, and whether it is there already."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from preshuffle import options, storage
 from preshuffle.building.settings import DATA_GROUPS, Settings
@@ -14,26 +14,19 @@ from preshuffle.running.datasets import refuse_foreign_files
 from preshuffle.running.run import Run, clear_scratch
 
 
-class _Destination(Protocol):
-    @property
-    def output(self) -> str: ...
-    @property
-    def overwrite(self) -> bool: ...
-
-
 def find_dataset(
-    run: Run, settings: _Destination, difference: Callable[[Manifest], str | None]
+    run: Run, given: str, overwrite: bool, difference: Callable[[Manifest], str | None]
 ) -> tuple[Manifest | None, bool]:
     """Returns any dataset in the output, and whether it is the one asked for or is to be replaced.
 
-    `difference` says why a dataset is not the one asked for.
+    `given` is the user's name for the output. `difference` says why a dataset is not the one.
     """
     old = find_manifest(run.output.folder)
     refuse_foreign_files(run.output.folder, old)
-    if old is None or settings.overwrite:
+    if old is None or overwrite:
         return old, False
     if reason := difference(old):
-        raise UsageError(f"{settings.output} {reason}; pass --overwrite to replace it")
+        raise UsageError(f"{given} {reason}; pass --overwrite to replace it")
     if storage.is_local(run.output.folder):
         clear_scratch(run)
     return old, True

@@ -27,11 +27,11 @@ from preshuffle.building.pretokenized import index_pair
 from preshuffle.building.schemas import INDEX
 from preshuffle.errors import DataError
 from preshuffle.formats import documents
-from preshuffle.formats.hashing import content_hashes
+from preshuffle.formats.hashing import content_hashes, sealed
 from preshuffle.reading.pairs import PairReader, TokenPiece, is_pair_file
 from preshuffle.reading.shards import Shard
 from preshuffle.running.counts import Counts, add_up
-from preshuffle.running.run import Progress, read_checked, write_checked
+from preshuffle.running.run import Progress, read_checked
 from preshuffle.running.tasks import Reader, Task, scan_task
 from preshuffle.tokenizing.encoder import load_encoder
 
@@ -90,7 +90,7 @@ def tokenize_task(job: TokenJob, task: Task, tokenize: Tokenize = tokenize_table
         yield Progress("tokenize", done=task.size)
     else:
         receipt = yield from _store_task(job, task, tokenize)
-        write_checked(url, msgspec.json.encode(receipt))
+        storage.write(url, *sealed(msgspec.json.encode(receipt)))
     for number, block in receipt.blocks.items():
         yield StoredBlock(block, *[input_position(task, number)] * 2)
     yield from (ShardsRead(task.first_shard, receipt.checksums), receipt.counts)

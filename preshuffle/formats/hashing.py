@@ -23,6 +23,17 @@ def file_checksum(url: str) -> str:
     return state.hexdigest()
 
 
+def sealed(data: bytes) -> tuple[bytes, bytes]:
+    """Returns the two pieces of a file that starts with the checksum of its rest."""
+    return checksum(data).encode(), data
+
+
+def unsealed(stored: bytes) -> memoryview | None:
+    """Returns the data of a `sealed` file, or None if it is damaged."""
+    data = memoryview(stored)[32:]
+    return data if checksum(data).encode() == stored[:32] else None
+
+
 class ChecksumWriter:
     """Writes to a file, and keeps the size and checksum of what went in."""
 

@@ -1,5 +1,7 @@
 """manifest.json: what a dataset was made from, what it holds, and the accounts in between."""
 
+from collections.abc import Iterable
+from importlib import metadata
 from typing import Any, Literal
 
 import msgspec
@@ -142,6 +144,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def has(self, folder: str) -> bool:
         """Says whether the dataset has files in one of the folders that are optional."""
         return any(file.path.startswith(f"{folder}/") for file in self.files)
+
+
+def versions(libraries: Iterable[str]) -> dict[str, str]:
+    """Returns the version of each of the libraries that is installed."""
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in libraries}
+    return {name: each.version for name, each in found.items() if each}
 
 
 class _Versioned(msgspec.Struct):

@@ -10,7 +10,6 @@ Lengths are int32, except in GPT-NeoX's lazy files. All else is int64.
 """
 
 import dataclasses
-import functools
 import mmap
 import struct
 import tempfile
@@ -41,8 +40,7 @@ _SLICE_ITEMS = 1 << 20
 class Index:
     """Where the sequences and documents of a .bin lie.
 
-    The arrays are read-only views of the file, and may be unaligned. `starts` is computed whole,
-    as is `documents` if the file lacks it; `starts_of` and `documents_of` compute only a part.
+    The arrays are read-only views of the file, and may be unaligned.
     """
 
     dtype: np.dtype[Any]
@@ -64,26 +62,16 @@ class Index:
     def token_count(self) -> int:
         return int(self.starts_of(slice(-1, None)).sum()) + int(self.lengths[-1:].sum())
 
-    @functools.cached_property
-    def starts(self) -> NDArray[np.int64]:
-        """The position of each sequence's first token in the .bin, in tokens."""
-        return self.starts_of(slice(None))
-
-    @functools.cached_property
-    def documents(self) -> Integers:
-        """0, then the number of sequences up to the end of each document.
-
-        GPT-NeoX drops these bounds when it merges files. Each sequence is then a document.
-        """
-        return self.documents_of(slice(None))
-
     def starts_of(self, sequences: slice | Integers) -> NDArray[np.int64]:
-        """Returns starts[sequences]."""
+        """Returns the position in the .bin of each sequence's first token, in tokens."""
         unit = self.dtype.itemsize if self.impl == "mmap" else 1
         return (self.stored_starts[sequences] // unit).astype(np.int64, copy=False)
 
     def documents_of(self, entries: slice) -> Integers:
-        """Returns documents[entries]."""
+        """Returns some of the bounds: 0, then the sequences up to the end of each document.
+
+        GPT-NeoX drops these bounds when it merges files. Each sequence is then a document.
+        """
         if self.stored_documents is None:
             return np.arange(*entries.indices(self.sequence_count + 1))
         return self.stored_documents[entries]
@@ -137,7 +125,7 @@ def write_index(
 ) -> None:
     """Writes an index from its arrays in pieces, with one piece in memory and without seeking.
 
-    `lengths` is consumed once, then `documents`, whose pieces add up to `Index.documents`:
+    `lengths` is consumed once, then `documents`, whose pieces add up to the bounds:
     document_count + 1 entries, of which the first is 0. The lazy layout is PaddleNLP's.
     """
     dtype = np.dtype(dtype)
@@ -323,15 +311,11 @@ def _with_ends(spool: IO[bytes]) -> Iterator[tuple[Integers, Integers]]:
 
 def strip_suffix(path: str) -> str:
     """Returns the prefix P of the pair that is named as P, P.bin or P.idx."""
-    name, mark, query = _split_query(path)
-    return (name[:-4] if name.endswith((".bin", ".idx")) else name) + mark + query
+    name, query = storage.split_query(path)
+    return (name[:-4] if name.endswith((".bin", ".idx")) else name) + query
 
 
 def with_suffix(prefix: str, suffix: str) -> str:
     """Returns the URL of one file of a pair. A web URL keeps its query."""
-    name, mark, query = _split_query(prefix)
-    return name + suffix + mark + query
-
-
-def _split_query(url: str) -> tuple[str, str, str]:
-    return url.partition("?") if storage.is_web(url) else (url, "", "")
+    name, query = storage.split_query(prefix)
+    return name + suffix + query

@@ -32,30 +32,25 @@ class ShownRow(msgspec.Struct, frozen=True, kw_only=True):
     spans: list[Passage]
 
 
-def split_layout(manifest: Manifest, split: Split) -> Layout:
-    if split not in manifest.splits:
-        raise UsageError(f"this dataset has no {split} split; it has {', '.join(manifest.splits)}")
-    return manifest.splits[split].layout
-
-
 def show_batch(root: str, manifest: Manifest, split: Split, batch: int) -> list[ShownRow]:
-    layout = split_layout(manifest, split)
-    _check_range("--batch", batch, layout.batches, split)
+    layout = _layout_with(manifest, split, "--batch", [batch])
     rows = zip(layout.uids(range(batch, batch + 1)), Dataset(root, split).rows(batch), strict=True)
     return _show(root, manifest, layout, dict(rows))
 
 
 def show_rows(root: str, manifest: Manifest, split: Split, uids: list[int]) -> list[ShownRow]:
-    layout = split_layout(manifest, split)
-    for uid in uids:
-        _check_range("--uid", uid, layout.rows, split)
-    dataset = Dataset(root, split)
+    layout, dataset = _layout_with(manifest, split, "--uid", uids), Dataset(root, split)
     return _show(root, manifest, layout, {uid: dataset.row(uid) for uid in uids})
 
 
-def _check_range(flag: str, number: int, count: int, split: Split) -> None:
-    if not 0 <= number < count:
+def _layout_with(manifest: Manifest, split: Split, flag: str, numbers: list[int]) -> Layout:
+    if split not in manifest.splits:
+        raise UsageError(f"this dataset has no {split} split; it has {', '.join(manifest.splits)}")
+    layout = manifest.splits[split].layout
+    count = layout.rows if flag == "--uid" else layout.batches
+    for number in (each for each in numbers if not 0 <= each < count):
         raise UsageError(f"{flag} {number} is not in the {split} split, which has 0 to {count - 1}")
+    return layout
 
 
 def _show(root: str, manifest: Manifest, layout: Layout, rows: dict[int, Tokens]) -> list[ShownRow]:

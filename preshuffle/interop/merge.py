@@ -135,15 +135,14 @@ def _natural(name: str) -> tuple[list[str | int], str]:
 
 
 def _real(prefix: str) -> str:
-    url = with_suffix(prefix, ".bin")
-    return os.path.realpath(url) if storage.is_local(url) else url
+    return storage.real(with_suffix(prefix, ".bin"))
 
 
 def _lengths(pairs: Sequence[CheckedPair]) -> Iterator[Integers]:
     for pair in pairs:
         lengths = read_index(pair.prefix, check=False).lengths
         if len(lengths) != pair.sequences:
-            raise _changed(pair)
+            raise storage.changed(pair.prefix)
         yield from (lengths[some] for some in index_slices(pair.sequences))
 
 
@@ -154,7 +153,7 @@ def _documents(pairs: Sequence[CheckedPair]) -> Iterator[Integers]:
     for pair in pairs:
         index = read_index(pair.prefix, check=False)
         if index.document_count != pair.documents:
-            raise _changed(pair)
+            raise storage.changed(pair.prefix)
         for some in index_slices(pair.documents):
             yield index.documents_of(slice(some.start + 1, some.stop + 1)) + before
         before += pair.sequences
@@ -170,7 +169,7 @@ def _append(pair: CheckedPair, target: IO[bytes], local_target: bool) -> None:
             target.write(data)
             copied += len(data)
     if copied != pair.tokens * pair.dtype.itemsize:
-        raise _changed(pair)
+        raise storage.changed(pair.prefix)
 
 
 def _copy_in_kernel(source: int, target: int) -> int:
@@ -183,7 +182,3 @@ def _copy_in_kernel(source: int, target: int) -> int:
         # Not Linux, or two file systems. A real fault shows again in the plain copy.
         pass
     return copied
-
-
-def _changed(pair: CheckedPair) -> DataError:
-    return DataError(f"{storage.shown(pair.prefix)} changed while it was read; run again")

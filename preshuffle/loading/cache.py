@@ -13,10 +13,9 @@ from filelock import FileLock
 
 from preshuffle import storage
 from preshuffle.errors import DataError
-from preshuffle.formats.hashing import checksum
+from preshuffle.formats.hashing import sealed, unsealed
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.range")
-_CHECKSUM_SIZE = 32
 # Eviction lists the whole folder, so it makes room for more than one entry.
 _SHARE_KEPT = 0.9
 
@@ -45,7 +44,7 @@ class Cache:
             ) from None
 
     def _store(self, path: Path, data: bytes) -> None:
-        size = _CHECKSUM_SIZE + len(data)
+        size = sum(map(len, pieces := sealed(data)))
         if size > self._limit:
             return
         tally, partial = self._folder / "locks" / "bytes", self._folder / "locks" / "partial"
@@ -59,7 +58,7 @@ class Cache:
             # Counted first: after a crash the tally is too high, which the next eviction mends.
             tally.write_text(str(used + size))
             with partial.open("wb") as file:
-                file.writelines([checksum(data).encode(), data])
+                file.writelines(pieces)
             partial.replace(path)
 
     def _evict(self, most: int) -> int:
@@ -76,12 +75,9 @@ class Cache:
 
 def _load(path: Path) -> bytes | None:
     try:
-        with path.open("rb", buffering=0) as file:
-            expected, data = file.read(_CHECKSUM_SIZE), file.readall()
+        data = unsealed(path.read_bytes())
     except FileNotFoundError:
-        return None
-    if checksum(data).encode() != expected:
         return None
     with contextlib.suppress(OSError):  # Just evicted, or another user's.
         os.utime(path)
-    return data
+    return None if data is None else bytes(data)

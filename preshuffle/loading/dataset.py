@@ -18,8 +18,6 @@ from preshuffle.loading.reader import RowReader
 from preshuffle.loading.rows import Rows
 from preshuffle.loading.settings import at_least
 
-CACHE_LIMIT, RETRIES, TIMEOUT = 10 * 10**9, 2, 120.0
-
 
 class Dataset:
     """One split of a dataset, or a bare folder: chunks that have no manifest.
@@ -47,9 +45,9 @@ class Dataset:
         split: Split = "train",
         *,
         cache_dir: str | os.PathLike[str] | None = None,
-        cache_limit: int = CACHE_LIMIT,
-        retries: int = RETRIES,
-        timeout: float = TIMEOUT,
+        cache_limit: int = 10 * 10**9,
+        retries: int = 2,
+        timeout: float = 120.0,
     ) -> None:
         if split not in SPLITS:
             raise UsageError(f"split is {split!r}; choose {' or '.join(map(repr, SPLITS))}")

@@ -72,23 +72,17 @@ class Fetcher(msgspec.Struct, frozen=True, kw_only=True):
             failures += 1
 
 
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """Starts `work` on a thread that, unlike an executor's, does not keep the process alive."""
+def _within(seconds: float, request: Callable[[], T]) -> T:
+    """No client can interrupt a request, so a late one is left behind, on a daemon thread."""
     future: Future[T] = Future()
 
     def run() -> None:
         try:
-            future.set_result(work())
+            future.set_result(request())
         except BaseException as error:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return future
-
-
-def _within(seconds: float, request: Callable[[], T]) -> T:
-    # No client library can interrupt a request, so a late one is left behind.
-    future = in_background(request)
     if not wait([future], seconds).done:
         raise OSError(errno.ETIMEDOUT, f"no answer within {seconds:g} s")
     return future.result()

@@ -12,12 +12,12 @@ from typing import Literal
 
 from preshuffle.messages import error_at, quoted, too_long
 from preshuffle.reading.records import (
-    PIECE_SIZE,
     BadRecord,
     Collector,
     Piece,
     ReadRequest,
     bad_bytes,
+    in_pieces,
     no_field,
 )
 from preshuffle.reading.streams import line_runs
@@ -41,16 +41,8 @@ def pieces(steps: Iterator[bytes], request: ReadRequest, *, usual: str) -> Itera
         # Files joined by `cat` repeat the header.
         names = _names(cells)
         rows = (row for row in rows if _names(row[1]) != names)
-    while True:
-        batch, size = [], 0
-        for row in rows:
-            batch.append(row)
-            size += sum(map(len, row[1])) + len(row[1])
-            if size >= PIECE_SIZE:
-                break
-        if not batch:
-            return
-        yield Piece(size, request, functools.partial(_parse, header, batch))
+    parse = functools.partial(_parse, header)
+    yield from in_pieces(rows, lambda row: sum(map(len, row[1])) + len(row[1]), request, parse)
 
 
 def _names(cells: list[str]) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from preshuffle.messages import error_at, too_long
 from preshuffle.reading import jsonl
-from preshuffle.reading.records import PIECE_SIZE, Piece, ReadRequest
+from preshuffle.reading.records import PIECE_SIZE, Piece, ReadRequest, in_pieces
 from preshuffle.reading.streams import count_newlines
 
 _MARKS = np.zeros(256, bool)
@@ -28,17 +28,8 @@ def pieces(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Piece]:
 
 
 def _array_pieces(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Piece]:
-    elements = _elements(steps, request)
-    while True:
-        batch, size = [], 0
-        for line, data in elements:
-            batch.append((line, data))
-            size += len(data)
-            if size >= PIECE_SIZE:
-                break
-        if not batch:
-            return
-        yield Piece(size, request, functools.partial(jsonl.parse_records, batch, in_array=True))
+    parse = functools.partial(jsonl.parse_records, in_array=True)
+    return in_pieces(_elements(steps, request), lambda each: len(each[1]), request, parse)
 
 
 def _elements(steps: Iterator[bytes], request: ReadRequest) -> Iterator[tuple[int, bytes]]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
 import numpy as np
-import xxhash
 
 from preshuffle import storage
 from preshuffle.arrays import Ints, Tokens, slices_by_weight
@@ -15,6 +14,7 @@ from preshuffle.messages import error_at, too_long
 from preshuffle.reading import names
 from preshuffle.reading.listing import FoundFile, list_files
 from preshuffle.reading.settings import ReadSettings
+from preshuffle.reading.streams import StoredBytes
 
 _PIECE_TOKENS = 2**18
 # What a document weighs besides its tokens, so that a flood of empty ones also fills a piece.
@@ -92,25 +92,18 @@ class TokenPiece(NamedTuple):
     parse: Callable[[], TokenRecords]
 
 
-class PairReader:
+class PairReader(StoredBytes):
     """Iterates over one file of a pair as a ShardReader does. The .idx has only a checksum."""
 
     def __init__(self, url: str, name: str, read: ReadSettings) -> None:
-        self._url = url
-        self._name = name
-        self._longest = read.max_record_size
-        self._hash = xxhash.xxh3_128()
-        self.bytes_read = 0
-
-    @property
-    def checksum(self) -> str:
-        return self._hash.hexdigest()
+        super().__init__()
+        self._url, self._name, self._longest = url, name, read.max_record_size
 
     def __iter__(self) -> Iterator[TokenPiece]:
         with storage.open_read(self._url) as file:
             if holds_tokens(self._url):
                 yield from self._pieces(file, read_index(strip_suffix(self._url)))
-            while self._take(file, _READ_SIZE):
+            while self.take(file, _READ_SIZE):
                 pass
 
     def _pieces(self, file: IO[bytes], index: Index) -> Iterator[TokenPiece]:
@@ -122,17 +115,11 @@ class PairReader:
                 raise too_long(self._name, line, self._longest, unit="document")
             for some in slices_by_weight(lengths + _DOCUMENT_TOKENS, _PIECE_TOKENS):
                 size = int(lengths[some].sum()) * width
-                if len(data := self._take(file, size)) != size:
+                if len(data := self.take(file, size)) != size:
                     raise error_at(self._name, None, "ends before its .idx does; copy it again")
                 tokens, line = np.frombuffer(data, index.dtype), step.start + some.start + 1
                 parse = functools.partial(TokenRecords, tokens, lengths[some], line)
                 yield TokenPiece(size + _DOCUMENT_TOKENS * (some.stop - some.start), parse)
-
-    def _take(self, file: IO[bytes], size: int) -> bytes:
-        data = file.read(size)
-        self._hash.update(data)
-        self.bytes_read += len(data)
-        return data
 
 
 def _document_lengths(index: Index, documents: slice) -> Ints:

@@ -32,7 +32,7 @@ def pieces(
 ) -> Iterator[Piece]:
     if size <= _IN_MEMORY:
         file = io.BytesIO(b"".join(stored.read(file)))
-        if not stored.count:
+        if not stored.bytes_read:
             return
     try:
         table = pq.ParquetFile(
@@ -42,7 +42,7 @@ def pieces(
         for batches in _runs(table, request):
             rows = pa.Table.from_batches(batches)
             if size > _IN_MEMORY:
-                stored.count = size * (first - 1 + rows.num_rows) // table.metadata.num_rows
+                stored.bytes_read = size * (first - 1 + rows.num_rows) // table.metadata.num_rows
             yield Piece(rows.nbytes, request, functools.partial(_parse, first, rows))
             first += rows.num_rows
         if first - 1 != table.metadata.num_rows:
@@ -57,7 +57,7 @@ def pieces(
         raise error_at(request.name, None, problem) from None
     if size > _IN_MEMORY:
         file.seek(0)
-        stored.count = 0
+        stored.bytes_read = 0
         for _ in stored.read(file):
             pass
 

@@ -11,8 +11,6 @@ from preshuffle.reading.records import Piece, ReadRequest
 from preshuffle.reading.settings import ReadSettings
 from preshuffle.reading.shards import Shard
 
-__all__ = ["Piece", "ShardReader"]
-
 _STREAMED: dict[str, Callable[[Iterator[bytes], ReadRequest], Iterator[Piece]]] = {
     "jsonl": jsonl.pieces,
     "json": json_array.pieces,
@@ -22,7 +20,7 @@ _STREAMED: dict[str, Callable[[Iterator[bytes], ReadRequest], Iterator[Piece]]] 
 }
 
 
-class ShardReader:
+class ShardReader(streams.StoredBytes):
     """Iterates over a shard's pieces in file order.
 
     The pieces' boundaries depend only on the content and the settings, and a piece that is not
@@ -37,23 +35,13 @@ class ShardReader:
         fields: Sequence[str] = (),
         whole_records: bool = False,
     ) -> None:
+        super().__init__()
         self._shard = shard
         self._request = ReadRequest(shard.name, read, tuple(fields), whole_records)
-        self._stored = streams.StoredBytes()
-
-    @property
-    def bytes_read(self) -> int:
-        """How many of the stored bytes have been consumed."""
-        return self._stored.count
-
-    @property
-    def checksum(self) -> str:
-        """The xxh3-128 of the stored bytes, once the last piece has been passed."""
-        return self._stored.hash.hexdigest()
 
     def __iter__(self) -> Iterator[Piece]:
         shard = self._shard
-        self._stored = streams.StoredBytes()
+        super().__init__()
         try:
             with storage.open_read(shard.url) as file:
                 yield from self._pieces(file)
@@ -79,8 +67,8 @@ class ShardReader:
             # Arrow is slow to load, and only this format needs it.
             from preshuffle.reading import parquet
 
-            return parquet.pieces(file, self._shard.size, self._stored, request)
-        content = streams.decompress(self._stored.read(file), request.name, names.compression(url))
+            return parquet.pieces(file, self._shard.size, self, request)
+        content = streams.decompress(self.read(file), request.name, names.compression(url))
         return _STREAMED[kind](
             streams.as_utf8(content, request.name, request.read.encoding), request
         )

@@ -1,14 +1,17 @@
 """What every format is parsed into, and the rules that turn a record into texts."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from preshuffle.messages import error_at, listed, quoted
 from preshuffle.reading.settings import ReadSettings
+
+T = TypeVar("T")
 
 PIECE_SIZE = 2 << 20
 ABSENT: Any = object()
@@ -65,6 +68,23 @@ class Piece:
         except MemoryError:
             problem = f"{self.size:,} bytes of records do not fit in memory; make them smaller"
             raise error_at(self._request.name, None, problem) from None
+
+
+def in_pieces(
+    records: Iterable[T],
+    size_of: Callable[[T], int],
+    request: ReadRequest,
+    parse: Callable[[list[T], "Collector"], None],
+) -> Iterator[Piece]:
+    """Gathers unparsed records into pieces."""
+    held, size = [], 0
+    for record in records:
+        held.append(record)
+        if (size := size + size_of(record)) >= PIECE_SIZE:
+            yield Piece(size, request, functools.partial(parse, held))
+            held, size = [], 0
+    if held:
+        yield Piece(size, request, functools.partial(parse, held))
 
 
 class BadRecord(Exception):

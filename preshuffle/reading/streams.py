@@ -31,24 +31,28 @@ _SIGNATURE = re.compile(
 )
 
 # Bytes that the encoding lacks become invalid UTF-8, so that only their record is bad.
-codecs.register_error(
-    "preshuffle.mark",
-    lambda error: ("\udcff", error.end),
-)
+codecs.register_error("preshuffle.mark", lambda error: ("\udcff", error.end))
 
 
 class StoredBytes:
     """Counts and hashes a file's bytes as they are read."""
 
     def __init__(self) -> None:
-        self.count = 0
-        self.hash = xxhash.xxh3_128()
+        self.bytes_read = 0
+        self._hash = xxhash.xxh3_128()
+
+    @property
+    def checksum(self) -> str:
+        """Of the whole file, once it has been read to its end."""
+        return self._hash.hexdigest()
+
+    def take(self, file: IO[bytes], size: int) -> bytes:
+        self._hash.update(data := file.read(size))
+        self.bytes_read += len(data)
+        return data
 
     def read(self, file: IO[bytes]) -> Iterator[bytes]:
-        while data := file.read(_READ_SIZE):
-            self.count += len(data)
-            self.hash.update(data)
-            yield data
+        return iter(lambda: self.take(file, _READ_SIZE), b"")
 
 
 class _Frame(Protocol):

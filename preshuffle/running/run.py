@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from preshuffle import storage
 from preshuffle.errors import DataError
-from preshuffle.formats.hashing import checksum
+from preshuffle.formats.hashing import checksum, unsealed
 from preshuffle.running.output import Journal, Output, publish, remove_empty, resume
 
 R = TypeVar("R", bound="Run")
@@ -142,18 +142,13 @@ def _remove_runs(run: Run) -> None:
         storage.remove(storage.join(hidden, name))
 
 
-def write_checked(url: str, data: bytes) -> None:
-    """Writes a scratch file that starts with its own checksum."""
-    storage.write(url, checksum(data).encode(), data)
-
-
 def read_checked(url: str, expected: str | None = None) -> memoryview:
-    """Reads a scratch file that has the checksum `expected`, or that `write_checked` wrote."""
+    """Reads a scratch file that has the checksum `expected`, or else is `sealed`."""
     with contextlib.suppress(FileNotFoundError):
-        data = memoryview(storage.read(url))
-        if expected is None:
-            expected, data = str(data[:32], "latin-1"), data[32:]
-        if checksum(data) == expected:
+        stored = storage.read(url)
+        if expected and checksum(stored) == expected:
+            return memoryview(stored)
+        if not expected and (data := unsealed(stored)) is not None:
             return data
     raise damaged_scratch(url)
 

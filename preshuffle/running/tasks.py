@@ -3,12 +3,14 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
 from preshuffle import storage
 from preshuffle.formats.hashing import checksum
+from preshuffle.reading.pairs import PairReader
+from preshuffle.reading.reader import ShardReader
 from preshuffle.reading.shards import Shard
 from preshuffle.running.run import Run
 
@@ -99,14 +101,8 @@ def _group(shards: Sequence[Shard]) -> Iterator[tuple[int, tuple[Shard, ...]]]:
             first, size = end, 0
 
 
-class Reader(Protocol):
-    """Yields a shard's pieces, each of which has a `size` and can `parse` itself."""
-
-    def __iter__(self) -> Iterator[Any]: ...
-    @property
-    def bytes_read(self) -> int: ...
-    @property
-    def checksum(self) -> str: ...
+# Each yields a shard's pieces, which have a `size` and can `parse` themselves.
+Reader = ShardReader | PairReader
 
 
 class Portion(msgspec.Struct, frozen=True):

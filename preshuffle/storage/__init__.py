@@ -12,12 +12,13 @@ from contextlib import AbstractContextManager
 from typing import IO
 
 from preshuffle.errors import DataError, UsageError
-from preshuffle.storage.faults import translated
+from preshuffle.storage.faults import changed, translated
 from preshuffle.storage.local import Disk, naming_errors
 from preshuffle.storage.store import Bytes, Entry, Store
-from preshuffle.storage.urls import absolute, is_local, is_web, join, shown
+from preshuffle.storage.urls import absolute, is_local, is_web, join, real, shown, split_query
 
-__all__ = ["Bytes", "Entry", "absolute", "is_local", "is_web", "join", "naming_errors", "shown"]
+__all__ = ["Bytes", "Entry", "changed", "naming_errors"]
+__all__ += ["absolute", "is_local", "is_web", "join", "real", "shown", "split_query"]
 
 _DISK = Disk()
 _ENDPOINTS = ("STORAGE_EMULATOR_HOST", "AWS_ENDPOINT_URL", "HF_ENDPOINT")
@@ -95,10 +96,14 @@ def check_writable(url: str) -> None:
     """Raises a PreshuffleError unless files can be written in the folder `url`. Leaves nothing."""
     if not store_for(url).writable:
         raise UsageError(f"{shown(url)} can only be read; write to a local path, gs:// or s3://")
-    if is_local(url):
-        _check_folder(absolute(url))
-    else:
-        _check_bucket(url)
+    if not is_local(url):
+        return _check_bucket(url)
+    nearest = nearest_existing(path := absolute(url))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        problem = f"{nearest}: {error.strerror}"
+        raise DataError(f"cannot write to {path} ({problem}); choose another folder") from None
 
 
 def nearest_existing(path: str) -> str:
@@ -106,15 +111,6 @@ def nearest_existing(path: str) -> str:
     while not os.path.lexists(path):
         path = os.path.dirname(path)
     return path
-
-
-def _check_folder(path: str) -> None:
-    nearest = nearest_existing(path)
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        problem = f"{nearest}: {error.strerror}"
-        raise DataError(f"cannot write to {path} ({problem}); choose another folder") from None
 
 
 def _check_bucket(url: str) -> None:

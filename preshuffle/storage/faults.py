@@ -50,7 +50,7 @@ class Backoff:
 
 
 def changed(url: str) -> OSError:
-    return OSError(errno.ESTALE, "it changed while it was being read", shown(url))
+    return OSError(errno.ESTALE, "it changed while it was being read; run again", shown(url))
 
 
 def status_error(url: str, status: int, retry_after: str = "", detail: str = "") -> OSError:

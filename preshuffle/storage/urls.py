@@ -1,4 +1,4 @@
-"""The spelling of paths and URLs. Nothing here touches a file or a network."""
+"""The spelling of paths and URLs. Nothing here opens a file or a connection."""
 
 import os
 import re
@@ -24,8 +24,19 @@ def absolute(url: str) -> str:
 
 def join(url: str, *names: str) -> str:
     """Appends names to the path. A web URL keeps its query, which may sign a whole folder."""
-    path, mark, query = url.partition("?") if is_web(url) else (url, "", "")
-    return "/".join([path.rstrip("/"), *names]) + mark + query
+    path, query = split_query(url)
+    return "/".join([path.rstrip("/"), *names]) + query
+
+
+def split_query(url: str) -> tuple[str, str]:
+    """Returns the path, and the rest of a web URL from its question mark on."""
+    path = url.partition("?")[0] if is_web(url) else url
+    return path, url[len(path) :]
+
+
+def real(url: str) -> str:
+    """Returns what all links to one file have in common."""
+    return os.path.realpath(url) if is_local(url) else url
 
 
 def shown(url: str) -> str:

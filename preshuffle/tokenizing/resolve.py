@@ -4,17 +4,16 @@ The answer is cached between launches. A lost or damaged entry only costs time.
 """
 
 import contextlib
-import importlib.metadata
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
-import xxhash
 
 from preshuffle import storage
 from preshuffle.errors import UsageError
-from preshuffle.formats.manifest import SENTENCEPIECE_FILE, EngineName, TokenizerSpec
+from preshuffle.formats.hashing import checksum, sealed, unsealed
+from preshuffle.formats.manifest import SENTENCEPIECE_FILE, EngineName, TokenizerSpec, versions
 from preshuffle.tokenizing import sources
 from preshuffle.tokenizing.settings import TokenizerSettings
 from preshuffle.tokenizing.sources import TOKENIZER, TokenizerFiles
@@ -22,7 +21,6 @@ from preshuffle.tokenizing.sources import TOKENIZER, TokenizerFiles
 if TYPE_CHECKING:
     from preshuffle.tokenizing.definition import Definition
     from preshuffle.tokenizing.sentencepiece_model import SentencePieceModel
-_CHECKSUM_BYTES = 16
 
 
 def resolve_tokenizer(
@@ -33,16 +31,16 @@ def resolve_tokenizer(
     With `own_special_tokens`, documents are wrapped as the tokenizer's post-processor would
     ([CLS] and [SEP]) unless --bos or --eos says otherwise, and it need not have an EOS.
     """
-    if engine not in ("auto", "reference"):
-        raise UsageError(f"--tokenizer-engine takes one of auto, reference, not {engine!r}")
     source = sources.fetch(settings.tokenizer, settings.tokenizer_revision)
-    key = _cache_key(
-        source, settings.special_tokens, settings.eos, settings.bos, engine, own_special_tokens
-    )
-    resolved = _read_cache(key)
-    if resolved is None:
-        resolved = _resolve(source, settings, engine, own_special_tokens)
-        _write_cache(key, *resolved)
+    choices = settings.special_tokens, settings.eos, settings.bos, engine, own_special_tokens
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    path = os.path.join(home, "preshuffle", "tokenizers", _cache_key(source, *choices))
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        if entry := unsealed(storage.read(path)):
+            return msgspec.msgpack.decode(entry, type=tuple[TokenizerSpec, bytes])
+    resolved = _resolve(source, settings, engine, own_special_tokens)
+    with contextlib.suppress(OSError):
+        storage.write(path, *sealed(msgspec.msgpack.encode(resolved)))
     return resolved
 
 
@@ -90,7 +88,7 @@ def _resolve(
         name=source.name,
         revision=source.revision,
         file=SENTENCEPIECE_FILE if source.is_sentencepiece else sources.TOKENIZER,
-        hash=xxhash.xxh3_128_hexdigest(definition.data),
+        hash=checksum(definition.data),
         engine=chosen,
         highest_id=definition.highest_id(),
         prefix=prefix,
@@ -136,35 +134,8 @@ def _cache_key(source: TokenizerFiles, *settings: object) -> str:
         source.name,
         source.revision,
         settings,
-        sorted((file, xxhash.xxh3_128_hexdigest(data)) for file, data in source.files.items()),
-        [_version(library) for library in libraries],
-        [xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in code],
+        sorted((file, checksum(data)) for file, data in source.files.items()),
+        versions(libraries),
+        [checksum(path.read_bytes()) for path in code],
     )
-    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(facts))
-
-
-def _read_cache(key: str) -> tuple[TokenizerSpec, bytes] | None:
-    with contextlib.suppress(OSError, msgspec.DecodeError):
-        entry = storage.read(_cache_path(key))
-        checksum, body = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-        if xxhash.xxh3_128_digest(body) == checksum:
-            return msgspec.msgpack.decode(body, type=tuple[TokenizerSpec, bytes])
-    return None
-
-
-def _write_cache(key: str, spec: TokenizerSpec, data: bytes) -> None:
-    body = msgspec.msgpack.encode((spec, data))
-    with contextlib.suppress(OSError):
-        storage.write(_cache_path(key), xxhash.xxh3_128_digest(body), body)
-
-
-def _cache_path(key: str) -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(home, "preshuffle", "tokenizers", key)
-
-
-def _version(library: str) -> str | None:
-    try:
-        return importlib.metadata.version(library)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+    return checksum(msgspec.json.encode(facts))

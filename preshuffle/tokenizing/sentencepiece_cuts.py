@@ -8,6 +8,9 @@ rounding of a score that it sums from the start of the text.
 from collections.abc import Iterator
 from typing import Any
 
+from google.protobuf.empty_pb2 import Empty  # type: ignore[import-untyped]
+from google.protobuf.unknown_fields import UnknownFieldSet  # type: ignore[import-untyped]
+
 _TRAINER_SPEC_FIELD = 2
 _MODEL_TYPE_FIELD = 3
 _BPE = 2
@@ -72,31 +75,10 @@ def is_bpe(model: bytes) -> bool:
 
     The library has no call for it, and its protobuf module imports only with a recent runtime.
     """
-    trainer = b"".join(v for n, v in _fields(model) if n == _TRAINER_SPEC_FIELD)
-    return dict(_fields(trainer)).get(_MODEL_TYPE_FIELD) == bytes([_BPE])
+    trainer = b"".join(_values(model, _TRAINER_SPEC_FIELD))
+    return _values(trainer, _MODEL_TYPE_FIELD)[-1:] == [_BPE]
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """Yields the number and the undecoded value of each field of a protobuf message."""
-    end = 0
-    while end < len(message):
-        tag, start = _varint(message, end)
-        if tag & 7 == 0:
-            _, end = _varint(message, start)
-        elif tag & 7 == 2:
-            length, start = _varint(message, start)
-            end = start + length
-        else:
-            end = start + {1: 8, 5: 4}.get(tag & 7, 0)
-        yield tag >> 3, message[start:end]
-
-
-def _varint(data: bytes, position: int) -> tuple[int, int]:
-    """Returns the number at `position` and where it ends: AC 02 is 300."""
-    value = shift = 0
-    while True:
-        byte = data[position]
-        value |= (byte & 0x7F) << shift
-        position, shift = position + 1, shift + 7
-        if byte < 0x80:
-            return value, position
+def _values(message: bytes, number: int) -> list[Any]:
+    fields: Any = UnknownFieldSet(Empty.FromString(message))
+    return [field.data for field in fields if field.field_number == number]

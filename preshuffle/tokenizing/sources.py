@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 import warnings
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from preshuffle import storage
 from preshuffle.errors import DataError, PreshuffleError, UsageError
 from preshuffle.formats.manifest import SENTENCEPIECE_FILE
+from preshuffle.messages import no_logs
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -70,19 +70,11 @@ def quiet() -> Iterator[None]:
     """Keeps the warnings and progress bars of Hugging Face's libraries off the terminal."""
     from huggingface_hub import utils
 
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            had_bars = not utils.are_progress_bars_disabled()  # type: ignore[attr-defined]
-            utils.disable_progress_bars()  # type: ignore[attr-defined]
-            try:
-                yield
-            finally:
-                if had_bars:
-                    utils.enable_progress_bars()  # type: ignore[attr-defined]
-    finally:
-        logging.disable(level)
+    with no_logs(), warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+        if not utils.are_progress_bars_disabled():  # type: ignore[attr-defined]
+            stack.callback(utils.enable_progress_bars)  # type: ignore[attr-defined]
+        utils.disable_progress_bars()  # type: ignore[attr-defined]
+        yield
 
 
 def _is_path(name: str) -> bool:
@@ -92,11 +84,11 @@ def _is_path(name: str) -> bool:
 
 def _from_path(name: str) -> dict[str, bytes]:
     url = storage.absolute(name)
-    path, mark, query = url.partition("?") if storage.is_web(url) else (url, "", "")
+    path, query = storage.split_query(url)
     if path.lower().endswith(".model") and not os.path.isdir(url):
         return _read_present({SENTENCEPIECE_FILE: url})
     if path.endswith(".json") or os.path.isfile(url):
-        folder = path.rpartition("/")[0] + mark + query
+        folder = path.rpartition("/")[0] + query
         files = _read_present({TOKENIZER: url})
         if not files:
             return {}

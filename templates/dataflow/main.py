@@ -27,7 +27,6 @@ def launch(arguments: Sequence[str]) -> None:
         else:
             for_beam.append(argument)
     parser = flags.Parser(prog="preshuffle build")
-    flags.add_settings(parser, pipeline.Settings)
     settings, from_config = flags.parse_job(parser, pipeline.Settings, ours)
     if pipeline.build(settings, [*from_config, *for_beam]) is not None:
         raise UsageError(f"{settings.output} is already built, so there is no job to launch")

@@ -23,7 +23,7 @@ def their_sequences(prefix):
 def our_sequences(prefix):
     index = read_index(str(prefix))
     tokens = np.fromfile(f"{prefix}.bin", index.dtype)
-    return [sequence.tolist() for sequence in np.split(tokens, index.starts[1:])]
+    return [sequence.tolist() for sequence in np.split(tokens, index.starts_of(slice(1, None)))]
 
 
 def build_pair(prefix, documents, dtype=np.uint16):
@@ -81,7 +81,7 @@ def test_we_read_what_megatron_builds(dtype, tmp_path):
     prefix = build_pair(tmp_path / "x", DOCUMENTS, dtype)
     assert our_sequences(prefix) == [sequence for document in DOCUMENTS for sequence in document]
     index = read_index(str(prefix))
-    assert (index.dtype, index.documents.tolist()) == (dtype, [0, 1, 3, 3, 4])
+    assert (index.dtype, index.documents_of(slice(None)).tolist()) == (dtype, [0, 1, 3, 3, 4])
 
 
 def test_we_read_what_datatrove_writes(datatrove_pair, documents):

@@ -10,7 +10,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.local_job_service import LocalJobServicer
 
 from pipeline import Settings
-from pipeline.flags import _JOB_SERVER_FLAGS, Parser, add_settings, parse_job
+from pipeline.flags import _JOB_SERVER_FLAGS, Parser, parse_job
 from pipeline.runners import choose_runner
 from pipeline.runners.failures import job_error
 from preshuffle import DataError, UsageError
@@ -100,7 +100,6 @@ def test_no_setting_has_the_name_of_a_beam_option():
 
 def test_the_flink_recipe_names_a_remote_cluster():
     parser = Parser()
-    add_settings(parser, Settings)
     flags = [*REMOTE.split(), f"--config={ROOT}/templates/flink/settings.yaml"]
     _, beam_args = parse_job(parser, Settings, flags)
     assert not choose_runner(beam_args).local

@@ -20,9 +20,12 @@ def read_pair(prefix):
     index = read_index(str(prefix))
     tokens = np.fromfile(f"{prefix}.bin", index.dtype)
     sequences = [
-        tokens[a : a + n].tolist() for a, n in zip(index.starts, index.lengths, strict=True)
+        tokens[a : a + n].tolist()
+        for a, n in zip(index.starts_of(slice(None)), index.lengths, strict=True)
     ]
-    return [sequences[start:end] for start, end in itertools.pairwise(index.documents)]
+    return [
+        sequences[start:end] for start, end in itertools.pairwise(index.documents_of(slice(None)))
+    ]
 
 
 def save_wordpiece(path, tokens):

@@ -69,22 +69,26 @@ def _find_inputs(settings: ConvertSettings, run: Run) -> Listing:
     listing = find_shards(settings, anything, exclude=run.own_folders)
     if settings.no_merge:
         # An earlier output is named after a shard, from whatever folder was common then.
-        folder, suffix = _identity(output) + "/", f".jsonl{settings.compression}"
+        folder, suffix = storage.real(output) + "/", f".jsonl{settings.compression}"
         ends = {end for s in listing.shards for end in _ends(s.name + suffix)}
         ours = {
             shard.name
             for shard in listing.shards
-            if (path := _identity(shard.url)).startswith(folder)
+            if (path := storage.real(shard.url)).startswith(folder)
             and path.removeprefix(folder) in ends
         }
     else:
-        ours = {shard.name for shard in listing.shards if _identity(shard.url) == _identity(output)}
+        ours = {
+            shard.name
+            for shard in listing.shards
+            if storage.real(shard.url) == storage.real(output)
+        }
     pairs = pair_names(listing)
     if len(pairs) == len(listing.shards):
         raise UsageError(f"{min(pairs)} holds tokens, not text; check --input")
     listing = passing_over(listing, ours | pairs)
-    named = {_identity(storage.absolute(given)) for given in settings.input}
-    if not listing.shards or (_identity(output) in named and not settings.no_merge):
+    named = {storage.real(storage.absolute(given)) for given in settings.input}
+    if not listing.shards or (storage.real(output) in named and not settings.no_merge):
         raise UsageError(f"{min(ours)} is both input and output; choose another --output")
     if ours and not (settings.no_merge or settings.overwrite):
         raise UsageError(
@@ -98,7 +102,3 @@ def _ends(path: str) -> list[str]:
     """Returns a/b/c, b/c and c for a/b/c."""
     parts = path.split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
-
-
-def _identity(url: str) -> str:
-    return os.path.realpath(url) if storage.is_local(url) else url

@@ -8,7 +8,6 @@ import numpy as np
 
 from preshuffle import storage
 from preshuffle.arrays import Tokens
-from preshuffle.errors import DataError
 from preshuffle.formats.megatron import Index, read_index, strip_suffix, with_suffix
 from preshuffle.messages import error_at, printable
 from preshuffle.reading.names import base_name
@@ -36,7 +35,7 @@ class Corpus(msgspec.Struct, frozen=True):
             if low < high:
                 pieces.append(storage.read(file.url, low, high))
                 if len(pieces[-1]) != high - low:
-                    raise changed(file)
+                    raise storage.changed(file.url)
             first, last = first - file.size, last - file.size
         return np.frombuffer(b"".join(pieces), self.dtype)
 
@@ -71,11 +70,6 @@ def open_pair(given: str) -> OpenPair:
 def describe(url: str) -> Shard:
     entry = storage.stat(url)
     return Shard(url, printable(base_name(url)), entry.size, entry.version)
-
-
-def changed(file: Shard) -> DataError:
-    problem = f"no longer has {file.size:,} bytes; run again when it has stopped changing"
-    return error_at(file.name, None, problem)
 
 
 def _find_slices(prefix: str) -> list[Shard]:

@@ -51,11 +51,11 @@ def launch_replay(settings: ReplaySettings, run: Run) -> Replay | None:
     given = find_maps(settings.index_maps, pair.name, settings) if settings.index_maps else None
     others = (pair.index_file, *(describe(array.url) for array in given or ()))
     inputs = (*pair.corpus.slices, *others)
-    old, is_built = rerun.find_dataset(
-        run,
-        settings,
-        lambda old: _difference(old, settings) or rerun.files_difference(run, old, inputs),
-    )
+
+    def difference(old: Manifest) -> str | None:
+        return _difference(old, settings) or rerun.files_difference(run, old, inputs)
+
+    old, is_built = rerun.find_dataset(run, settings.output, settings.overwrite, difference)
     if is_built:
         return None
     asked = (settings.steps or 0) * settings.batch_size * settings.row_length

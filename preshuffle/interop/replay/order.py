@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 from preshuffle import storage
 from preshuffle.arrays import Ints, offsets, slices_by_weight
 from preshuffle.errors import DataError, UsageError
+from preshuffle.formats.hashing import sealed
 from preshuffle.formats.megatron import Index, index_slices
 from preshuffle.interop.replay.maps import Maps, row_starts
 from preshuffle.interop.replay.npy import StoredArray
 from preshuffle.interop.replay.settings import ReplaySettings
 from preshuffle.messages import error_at
 from preshuffle.reading.names import base_name
-from preshuffle.running.run import Run, read_checked, write_checked
+from preshuffle.running.run import Run, read_checked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,10 +201,8 @@ def read_partition(run: Run, number: int) -> Partition:
 
 def _write(url: str, partition: Partition) -> None:
     position, first_row, *arrays = partition
-    body = msgspec.msgpack.encode(
-        [position, first_row, *(array.astype("<i8").tobytes() for array in arrays)]
-    )
-    write_checked(url, body)
+    fields = [position, first_row, *(array.astype("<i8").tobytes() for array in arrays)]
+    storage.write(url, *sealed(msgspec.msgpack.encode(fields)))
 
 
 def _url(run: Run, number: int) -> str:

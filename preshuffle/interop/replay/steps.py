@@ -15,12 +15,7 @@ from preshuffle.building.finish import stage_dataset
 from preshuffle.building.schemas import SPANS
 from preshuffle.formats.hashing import file_checksum
 from preshuffle.formats.layout import SPLITS, Layout, Split, token_type
-from preshuffle.formats.manifest import (
-    Accounts,
-    SourceSummary,
-    TokenAccounts,
-)
-from preshuffle.interop.replay.corpus import changed
+from preshuffle.formats.manifest import Accounts, SourceSummary, TokenAccounts
 from preshuffle.interop.replay.launch import Replay, recorded
 from preshuffle.interop.replay.order import read_partition
 from preshuffle.messages import error_at
@@ -76,7 +71,7 @@ def scan_input(job: Replay, number: int) -> Iterator[Scan]:
             highest = max(highest, _highest_id(tokens, token, file))
             token, rest = token + len(tokens), data[tokens.nbytes :]
     if size != file.size:
-        raise changed(file)
+        raise storage.changed(file.url)
     yield Scan(number, state.hexdigest(), highest)
 
 

@@ -6,7 +6,6 @@ segment text are each loaded only for the flag that needs it.
 
 import functools
 import importlib
-import importlib.metadata
 import itertools
 import json
 import re
@@ -16,7 +15,7 @@ from typing import Any
 
 from preshuffle import storage
 from preshuffle.errors import UsageError
-from preshuffle.formats.manifest import SENTENCEPIECE_FILE, TokenizerSpec
+from preshuffle.formats.manifest import SENTENCEPIECE_FILE, TokenizerSpec, versions
 from preshuffle.interop.tokenize.settings import SegmentSettings
 
 # By library: the flag that needs it, and the extra that installs it.
@@ -33,12 +32,9 @@ _LONGEST_WORD_TOKENS = 6
 def library_versions(settings: SegmentSettings) -> dict[str, str]:
     """Returns the version of each library that `settings` need, or refuses if one is missing."""
     needed = {"sentencex": settings.finds_sentences, "jieba": settings.finds_words}
-    found = {}
-    for name in filter(needed.__getitem__, needed):
-        try:
-            found[name] = importlib.metadata.version(name)
-        except ImportError:
-            raise _missing(name) from None
+    found = versions(names := [name for name in needed if needed[name]])
+    for name in set(names) - found.keys():
+        raise _missing(name)
     return found
 
 

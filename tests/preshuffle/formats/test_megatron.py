@@ -41,13 +41,13 @@ def test_the_bytes_written(impl, expected):
 def test_each_layout_is_read(data, tmp_path):
     index = read_index(pair(tmp_path, data))
     assert (index.dtype, index.token_count, index.document_count) == (np.uint16, 5, 2)
-    arrays = index.lengths, index.starts, index.documents
+    arrays = index.lengths, index.starts_of(slice(None)), index.documents_of(slice(None))
     assert [each.tolist() for each in arrays] == [[3, 2], [0, 3], [0, 1, 2]]
 
 
 def test_a_pair_on_a_web_server(web, tmp_path):  # noqa: F811
     pair(tmp_path, MMAP)
-    assert read_index(strip_suffix(f"{web.url}/p.bin")).starts.tolist() == [0, 3]
+    assert read_index(strip_suffix(f"{web.url}/p.bin")).starts_of(slice(None)).tolist() == [0, 3]
 
 
 @pytest.mark.parametrize("impl", ["mmap", "lazy"])
@@ -58,14 +58,14 @@ def test_a_large_index_is_mapped_and_its_offsets_pass_32_bits(impl, tmp_path):
         pieces = np.array_split(lengths, 3)
         write_index(file, np.int32, pieces, [np.arange(count + 1)], count, count, impl)
     index = read_index(str(tmp_path / "p"), bin_size=4 * int(lengths.sum()))
-    assert np.array_equal(index.starts, np.cumsum(lengths) - lengths)
+    assert np.array_equal(index.starts_of(slice(None)), np.cumsum(lengths) - lengths)
     assert np.array_equal(index.lengths, lengths)
     assert type(index.lengths.base.obj).__name__ == "mmap"
 
 
 def test_without_document_bounds_each_sequence_is_a_document(tmp_path):
     index = read_index(pair(tmp_path, changed(MMAP, 26, 1)[:-16]))
-    assert (index.document_count, index.documents.tolist()) == (2, [0, 1, 2])
+    assert (index.document_count, index.documents_of(slice(None)).tolist()) == (2, [0, 1, 2])
 
 
 @pytest.mark.parametrize(

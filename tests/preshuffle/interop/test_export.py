@@ -25,9 +25,9 @@ SMALL_PARTS = "--part-size=0.008"
 
 def read_megatron(prefix):
     index = read_index(str(prefix))
-    assert index.documents.tolist() == list(range(index.sequence_count + 1))
+    assert index.documents_of(slice(None)).tolist() == list(range(index.sequence_count + 1))
     tokens = np.frombuffer(storage.read(f"{prefix}.bin"), index.dtype)
-    return [row.tolist() for row in np.split(tokens, index.starts[1:])]
+    return [row.tolist() for row in np.split(tokens, index.starts_of(slice(1, None)))]
 
 
 def read_mds(folder):
