@@ -52,7 +52,7 @@ def _add_settings(parser: Parser, group: type[Group]) -> None:
         arguments = {
             "dest": each.name,
             "default": argparse.SUPPRESS,
-            "metavar": metavar(each),
+            "metavar": each.metavar or "|".join(each.choices) or _METAVARS[each.kind],
             **_arity(each),
         }
         headings[each.group].add_argument(
@@ -70,15 +70,11 @@ def _arity(each: Option) -> dict[str, Any]:
     return {"nargs": "?", "const": True} if each.kind is bool else {}
 
 
-def metavar(each: Option) -> str:
-    return each.metavar or "|".join(each.choices) or _METAVARS[each.kind]
-
-
 def describe(each: Option) -> str:
     default = " ".join(map(str, each.default)) if each.repeats else each.default
     if default is None or default is False or default == "":
         return each.help
-    return f"{each.help} Default: {default if str(default).isprintable() else repr(default)}."
+    return f"{each.help} Default: {default if str(default).strip() else repr(default)}."
 
 
 def parse(parser: Parser, arguments: Sequence[str]) -> argparse.Namespace:

@@ -1,26 +1,64 @@
-"""The files that are generated from the settings. `make docs` rewrites them."""
+"""The files that are generated from the flags and the examples. `make docs` rewrites them."""
 
-import itertools
+import argparse
+import functools
 import json
+import re
 from pathlib import Path
 
 from pipeline import Settings
-from pipeline.flags import describe, metavar
+from pipeline.commands import COMMANDS, full_parser
+from pipeline.flags import describe
 from preshuffle.options import options
 
 ROOT = Path(__file__).parent.parent
 MARK = "<!-- `make docs` writes what follows. -->\n"
+HEADER = ["", "| Flag | Meaning |", "| --- | --- |"]
+EXAMPLE = re.compile(r"(<!-- (examples/\S+) -->\n```\w+\n).*?^```$", re.DOTALL | re.MULTILINE)
+
+
+def flag_rows(actions):
+    """Returns the table row of each flag, by its first spelling."""
+    rows = {}
+    for each in actions:
+        if each.help != argparse.SUPPRESS and each.dest != "help":
+            value = each.metavar or "|".join(each.choices or [])
+            switch = each.nargs == 0 or (each.const is True and "Default: True" not in each.help)
+            first, *others = each.option_strings or [""]
+            spellings = [first if switch else f"{first} {value}".strip(), *others]
+            cells = [", ".join(f"`{s}`" for s in spellings), (each.help % {}).replace("<", "&lt;")]
+            rows[first or value] = "| " + " | ".join(c.replace("|", "\\|") for c in cells) + " |"
+    return rows
+
+
+def page(name, lines):
+    return (ROOT / name).read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 
 def settings_page():
-    lines = [(ROOT / "docs/settings.md").read_text().partition(MARK)[0] + MARK.strip()]
-    for heading, group in itertools.groupby(options(Settings), lambda each: each.group):
-        lines += ["", f"## {heading}", "", "| Flag | Meaning |", "| --- | --- |"]
-        for each in group:
-            value = "" if each.kind is bool and not each.default else f" {metavar(each)}"
-            cells = [f"`{each.flag}{value}`", describe(each).replace("<", "&lt;")]
-            lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
-    return "\n".join(lines) + "\n"
+    lines = []
+    # The first two groups are argparse's own.
+    for group in full_parser("build")._action_groups[2:]:
+        lines += ["", f"## {group.title}", *HEADER, *flag_rows(group._group_actions).values()]
+    return page("docs/settings.md", lines)
+
+
+def commands_page():
+    lines, of_build = [], flag_rows(full_parser("build")._actions)
+    for name in (name for name in COMMANDS if name not in ("build", "plan")):
+        parser = full_parser(name)
+        rows = flag_rows(parser._actions)
+        lines += ["", f"## {name}", "", parser.description.splitlines()[0], *HEADER]
+        lines += [row for flag, row in rows.items() if row != of_build.get(flag)]
+        if shared := [f"`{flag}`" for flag, row in rows.items() if row == of_build.get(flag)]:
+            lines += ["", f"As for `build`: {', '.join(shared)}."]
+    return page("docs/commands.md", lines)
+
+
+def with_examples(name):
+    """Fills each code block that follows the name of an example with that file."""
+    text = (ROOT / name).read_text()
+    return EXAMPLE.sub(lambda found: f"{found[1]}{(ROOT / found[2]).read_text()}```", text)
 
 
 def template_parameter(each):
@@ -63,6 +101,11 @@ def template_metadata():
 
 GENERATED = {
     "docs/settings.md": settings_page,
+    "docs/commands.md": commands_page,
+    **{
+        name: functools.partial(with_examples, name)
+        for name in ("docs/tutorial.md", "docs/beam.md", "docs/extending.md")
+    },
     "templates/dataflow/metadata.json": template_metadata,
 }
 

@@ -3,7 +3,9 @@
 A function's docstring is its help. Heavy imports wait until it has parsed, so that help is instant.
 """
 
+import contextlib
 import inspect
+import io
 
 from pipeline.commands.datasets import build, detokenize, plan, replay, verify
 from pipeline.commands.files import convert, export, merge, tokenize
@@ -17,3 +19,10 @@ COMMANDS = {command.__name__: command for command in (*_FROM_INPUT, *_FROM_OUTPU
 
 def new_parser(name: str) -> Parser:
     return Parser(prog=f"preshuffle {name}", description=inspect.getdoc(COMMANDS[name]))
+
+
+def full_parser(name: str) -> Parser:
+    """Returns a command's parser with all its flags, by asking the command for its help."""
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(SystemExit):
+        COMMANDS[name](parser := new_parser(name), ["--help"])
+    return parser

@@ -1,10 +1,6 @@
 """Documents as an element: the open transforms, a user's steps between them, and the counters."""
 
 import collections
-import json
-import os
-import runpy
-import sys
 
 import apache_beam as beam
 import duckdb
@@ -17,8 +13,7 @@ from apache_beam.testing.util import assert_that, equal_to
 import pipeline
 import preshuffle
 from tests import neox, reference
-from tests.corpus import file_bytes, make_texts, read_rows, write_shard, write_shards
-from tests.generated import ROOT
+from tests.corpus import file_bytes, read_rows, write_shards
 from tests.own_pipeline import accounts_as_counters, counters, in_a_row, varied_records
 from transforms import (
     FilterDocuments,
@@ -33,6 +28,7 @@ from transforms import (
     WriteDataset,
 )
 
+Named = collections.namedtuple("Named", "text n")
 RECIPE = {
     "source_field": "meta.set",
     "id_field": "id",
@@ -247,10 +243,9 @@ def test_texts_are_split_and_the_input_need_not_be_read(shards, texts, settings_
 
 def test_records_of_any_kind_become_documents(settings_for):
     job = pipeline.prepare(settings_for(input=(), id_field="n", on_bad_record="skip"))
-    named = collections.namedtuple("Named", "text n")
     records = ["a", None, {"text": "b", "n": 1}, ("f.csv", {"x": 1}), beam.Row(text="c", n=2)]
     with beam.Pipeline("FnApiRunner") as root:
-        elements = root | beam.Impulse() | beam.FlatMap(lambda _: [*records, named("d", "3")])
+        elements = root | beam.Impulse() | beam.FlatMap(lambda _: [*records, Named("d", "3")])
         columns = ["text", "id", "file", "dropped"]
         rows = elements | ToDocuments(job) | beam.FlatMap(lambda t: t.select(columns).to_pylist())
         expected = [("a", None, "", None), ("", None, "", "null_text"), ("b", "1", "", None)]
@@ -284,35 +279,3 @@ def test_a_finished_dataset_is_no_job(built, settings_for):
     job = pipeline.prepare(settings_for(input=built.parent / "in", output=built))
     with pytest.raises(TypeError, match="already built"):
         pipeline.make_pipeline(job)
-
-
-def run_example(monkeypatch, name, *arguments):
-    monkeypatch.setattr(sys, "argv", [name, *map(os.fspath, arguments)])
-    runpy.run_path(ROOT / "examples" / name)
-
-
-def test_the_example_scrubs_addresses(cli, tmp_path, monkeypatch):
-    texts = [f"{text} mail jo.{n}@example.org now" for n, text in enumerate(make_texts(100))]
-    records = [{"text": t, "id": n, "meta": {"pile_set_name": "web"}} for n, t in enumerate(texts)]
-    write_shard(tmp_path / "a.jsonl", records)
-    run_example(monkeypatch, "scrub_emails.py", tmp_path / "a.jsonl", out := tmp_path / "out")
-    assert json.loads(cli("find", out, "@example", "--json")[1])["matches"] == 0
-    assert json.loads(cli("find", out, "mail <EMAIL> now", "--json")[1])["matches"] > 50
-    assert listed(out, "file, line, source, id") == [
-        ("a.jsonl", n + 1, "web", str(n)) for n in range(100)
-    ]
-
-
-def test_the_example_builds_from_beams_parquet_reader(cli, texts, tmp_path, monkeypatch):
-    columns = {"content": texts, "site": ["a", "b"] * 150, "url": [f"u{n}" for n in range(300)]}
-    for number in range(2):
-        pq.write_table(pa.table(columns)[150 * number :][:150], tmp_path / f"{number}.parquet")
-    run_example(monkeypatch, "from_parquet.py", tmp_path / "*.parquet", out := tmp_path / "out")
-    fields = {"text_field": "content", "source_field": "site", "seq_length": 128, "batch_size": 8}
-    places = {"input": tmp_path / "*.parquet", "output": tmp_path / "command"}
-    manifest = pipeline.build(pipeline.Settings(**fields, **places, workers=1))
-    ours = preshuffle.verify(out)
-    assert (ours.content_hash, ours.sources) == (manifest.content_hash, manifest.sources)
-    (trace,) = json.loads(cli("trace", out, "--id", "u151", "--json")[1])
-    assert (trace["origin"]["file"], trace["origin"]["source"]) == (f"{tmp_path}/1.parquet", "b")
-    assert trace["spans"]

@@ -1,0 +1,3 @@
+preshuffle plan --config run.yaml
+preshuffle build --config run.yaml
+preshuffle verify out/
