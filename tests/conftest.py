@@ -10,6 +10,7 @@ import pytest
 
 import pipeline
 from pipeline.cli import main
+from preshuffle.filtering.functions import _LAST_RESORT
 from tests.corpus import make_texts, write_shards
 from tests.installing import copy_of_checkout, run
 
@@ -39,8 +40,9 @@ gc.set_threshold(200_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def inspect_each_step_class_once():
-    """Beam looks for state in each method of each DoFn several times: a third of a small build."""
+def spare_beams_bookkeeping():
+    """Half of a small build is Beam inspecting each DoFn again, and weighing each side input."""
+    from apache_beam.runners.worker import statecache
     from apache_beam.transforms import userstate
 
     real, known = userstate.get_dofn_specs, {}
@@ -52,6 +54,7 @@ def inspect_each_step_class_once():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(userstate, "get_dofn_specs", remembering)
+        patch.setattr(statecache, "get_deep_size", lambda *values: 1)
         yield
 
 
@@ -62,9 +65,10 @@ def download_tokenizer(name):
 
 
 @pytest.fixture(autouse=True)
-def forget_the_users_folder(monkeypatch):
+def forget_the_users_folder():
     """Loading a --filter-function lets its module import the files beside it."""
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    yield
+    sys.meta_path[:] = [each for each in sys.meta_path if each is not _LAST_RESORT]
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,7 @@ from preshuffle.arrays import Tokens
 from preshuffle.errors import DataError
 from preshuffle.formats.layout import TOKENIZER_FOLDER
 from preshuffle.formats.manifest import SENTENCEPIECE_FILE, Manifest, TokenizerSpec
-from preshuffle.tokenizing.encoder import load_encoder
-from preshuffle.tokenizing.engines import Reference
+from preshuffle.tokenizing.encoder import Encoder, load_encoder
 
 
 class Decoder:
@@ -23,11 +22,8 @@ class Decoder:
     A character whose bytes are cut by the edge of a row becomes U+FFFD.
     """
 
-    def __init__(self, spec: TokenizerSpec, url: str) -> None:
-        self._spec = spec
-        self._url = url
-        # Only phrases are encoded here, for which no fast engine is worth loading.
-        self._encoder = load_encoder(msgspec.structs.replace(spec, engine="reference"), url)
+    def __init__(self, spec: TokenizerSpec, encoder: Encoder) -> None:
+        self._spec, self._encoder = spec, encoder
 
     def decode(self, ids: Tokens) -> str:
         return self._encoder.decode(ids)
@@ -51,16 +47,19 @@ class Decoder:
         """The bytes of each id, if decoding only joins them. That is many times faster."""
         if self._spec.file == SENTENCEPIECE_FILE:
             return None
-        tokenizer = Reference.load(storage.read(self._url), self._spec.parse_special).tokenizer
+        tokenizer = self._encoder.reference.tokenizer
         if type(tokenizer.decoder).__name__ != "ByteLevel":
             return None
         tokens = map(tokenizer.id_to_token, range(self._spec.highest_id + 1))
         return pa.array([_bytes_of(token or "") for token in tokens], pa.binary())
 
 
-@functools.lru_cache(maxsize=2)
+_shared = functools.lru_cache(maxsize=4)(Decoder)
+
+
 def load_decoder(spec: TokenizerSpec, url: str) -> Decoder:
-    return Decoder(spec, url)
+    # Only phrases are encoded here, for which no fast engine is worth loading.
+    return _shared(spec, load_encoder(msgspec.structs.replace(spec, engine="reference"), url))
 
 
 def dataset_decoder(root: str, manifest: Manifest) -> Decoder:

@@ -51,7 +51,7 @@ class Encoder:
         with self._lock:
             if self._sentencepiece:
                 return self._sentencepiece.decode(np.asarray(ids).tolist())
-            decode = self._reference.tokenizer.decode
+            decode = self.reference.tokenizer.decode
             return str(decode(np.asarray(ids).tolist(), skip_special_tokens=False))
 
     @functools.cached_property
@@ -61,12 +61,12 @@ class Encoder:
         return SentencePieceModel(self._spec.name, self._data)
 
     @functools.cached_property
-    def _reference(self) -> Reference:
+    def reference(self) -> Reference:
         return Reference.load(self._data, self._spec.parse_special)
 
     @functools.cached_property
     def _router(self) -> Router:
-        return Router(self._spec.engine, self._data, self._spec.parse_special, self._reference)
+        return Router(self._spec.engine, self._data, self._spec.parse_special, self.reference)
 
     def _spot_check(self, texts: Sequence[bytes], encoded: Encoded) -> None:
         """Compares the start of one document, chosen by the call's contents, with the reference."""
@@ -83,7 +83,7 @@ class Encoder:
             # No safe cut is near, so these ids say nothing of a shorter text: encode one anew.
             sample = sample.decode(errors="ignore").encode()
             actual, text = self._router([sample])[0], sample
-        expected = self._reference([sample])[0]
+        expected = self.reference([sample])[0]
         if not np.array_equal(actual if sample == text else actual[: len(expected)], expected):
             raise DataError(
                 f"{self._spec.engine} and the reference give different ids with tokenizer "

@@ -34,9 +34,10 @@ def corpora(draw):
     shard_count=st.integers(1, 5),
     choices=st.fixed_dictionaries(
         {
-            "seq_length": st.integers(3, 12),
-            "batch_size": st.integers(1, 4),
-            "batches_per_chunk": st.integers(1, 5),
+            # Each case begins with the first of every list. The smallest sizes have a test below.
+            "seq_length": st.sampled_from(range(12, 2, -1)),
+            "batch_size": st.sampled_from([4, 3, 2, 1]),
+            "batches_per_chunk": st.sampled_from([5, 4, 3, 2, 1]),
             "seed": st.integers(0, 2**70),
             "min_doc_length": st.sampled_from([0, 12]),
             "partitions": st.integers(1, 7),
@@ -48,11 +49,20 @@ def corpora(draw):
 def test_rows_equal_the_reference(
     tmp_path_factory, small, shuffle, overlap, texts, shard_count, choices
 ):
-    folder = tmp_path_factory.mktemp("rows")
+    choices = small | choices | {"shuffle": shuffle, "overlap": overlap}
+    assert_reference_rows(tmp_path_factory.mktemp("rows"), texts, shard_count, choices)
+
+
+@pytest.mark.parametrize(("shuffle", "overlap"), [("both", 3), ("none", 0), ("rows", 1)])
+def test_the_smallest_sizes_give_the_reference_rows(tmp_path, small, shuffle, overlap):
+    choices = {"seq_length": 3, "batch_size": 1, "batches_per_chunk": 1, "part_size": 50 / MIB}
+    choices |= {"shuffle": shuffle, "overlap": overlap, "block_size": 100 / MIB}
+    assert_reference_rows(tmp_path, make_texts(20, longest=12), 1, small | choices)
+
+
+def assert_reference_rows(folder, texts, shard_count, choices):
     source = write_shards(folder / "in", texts, shard_count)
-    settings = pipeline.Settings(
-        input=source, output=folder / "out", shuffle=shuffle, overlap=overlap, **small | choices
-    )
+    settings = pipeline.Settings(input=source, output=folder / "out", **choices)
     manifest = pipeline.build(settings)
     expected = reference.rows(texts, settings)
     assert read_rows(folder / "out") == expected
