@@ -24,6 +24,7 @@ SUITES = {
         merging.merging,
         replaying.replaying,
         builds.extremes,
+        builds.tiny_documents,
         builds.tenfold,
         builds.prose,
         builds.engines,

@@ -1,6 +1,7 @@
 """The suites that time `preshuffle build`."""
 
 import json
+import random
 import re
 import subprocess
 import sys
@@ -148,6 +149,30 @@ def extremes(bench):
     run = bench.build(long_documents(bench.home))
     bench.record("long documents: seconds", run.seconds)
     bench.record("long documents: peak memory, GB", run.memory / 1e9, at_most=3)
+
+
+@corpora.made_once
+def single_words(home, folder):
+    """The words of the prose, each a document: so some are copies of one text by the thousand."""
+    lines = corpora.read_lines(*corpora.shards_of(corpora.prose(home)))
+    words = [word for line in lines for word in json.loads(line)["text"].split()]
+    words = random.Random(0).choices(words, k=10**7)
+    for name, some in ("million", words[: 10**6]), ("ten_million", words), ("one", ["a"] * 10**7):
+        (folder / f"{name}.txt").write_text("\n".join(some), "utf-8")
+
+
+def tiny_documents(bench):
+    """Documents of one word."""
+    folder, flags = single_words(bench.home), ["--doc-boundary", "line", "--batch-size", 64]
+    few, many = bench.medians(
+        few=lambda: bench.build(folder / "million.txt", *flags),
+        many=lambda: bench.build(folder / "ten_million.txt", *flags),
+    )
+    same = bench.build(folder / "one.txt", *flags)
+    bench.record("10 million words: seconds", many.seconds)
+    bench.record("10 million words / 1 million", many.seconds / few.seconds, at_most=11)
+    for label, run in ("10 million words", many), ("one word 10 million times", same):
+        bench.record(f"{label}: largest process, GB", run.largest_process / 1e9, at_most=1)
 
 
 def _run_datatrove(bench, corpus):

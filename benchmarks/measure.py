@@ -18,6 +18,7 @@ class Run:
     seconds: float = 0.0
     # Resident bytes, summed over the process and its descendants. Shared pages count each time.
     memory: int = 0
+    largest_process: int = 0
     scratch: int = 0
     output: str = ""
 
@@ -55,10 +56,18 @@ def _watch(pid, scratch, run, finished):
         with contextlib.suppress(psutil.Error):
             family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
             run.memory = max(run.memory, sum(each.memory_info().rss for each in family))
+            run.largest_process = max(run.largest_process, *map(_peak_so_far, family))
         if scratch:
             run.scratch = max(run.scratch, folder_size(scratch))
         # Watching takes at most 2% of a core from what is watched.
         pause = max(_SECONDS_BETWEEN_SAMPLES, 50 * (time.thread_time() - began))
+
+
+def _peak_so_far(process):
+    """The kernel's own figure, which misses no moment between two samples."""
+    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/status") as status:
+        return sum(1024 * int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+    return 0
 
 
 def folder_size(folder):

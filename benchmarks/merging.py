@@ -25,7 +25,7 @@ def _write_pairs(folder, pairs, documents):
 
 
 def merging(bench, pairs=32, documents=40_000):
-    """A merge of 4 GB, enough to outweigh starting Python, beside `cat` of the same files."""
+    """A merge of 4 GB, enough to outweigh starting Python, beside `cat` and `sync` of the same."""
     source = bench.fresh("pairs")
     _write_pairs(source, pairs, documents)
     size = sum(path.stat().st_size for path in source.iterdir())
@@ -38,7 +38,7 @@ def merging(bench, pairs=32, documents=40_000):
         return run
 
     cat, merge = bench.medians(
-        cat=lambda: timed("sh", "-c", 'cat "$0"/* > "$1"', source),
+        cat=lambda: timed("sh", "-c", 'cat "$0"/* > "$1" && sync "$1"', source),
         merge=lambda: timed(PRESHUFFLE, "merge", "--input", source, "--output-prefix"),
     )
     shutil.rmtree(source)

@@ -1,6 +1,7 @@
 """The `preshuffle` command: picks the subcommand, and turns errors into a line and a status."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -8,58 +9,84 @@ import threading
 from collections.abc import Sequence
 
 import preshuffle
-from pipeline.commands import COMMANDS, new_parser
-from preshuffle.errors import PreshuffleError, UsageError, plain_errors
-from preshuffle.messages import inert, nearest
+from pipeline.commands import COMMANDS, full_parser, new_parser
+from pipeline.flags import UnknownFlag
+from preshuffle.errors import DataErrors, PreshuffleError, UsageError, plain_errors
+from preshuffle.messages import as_line, nearest
 
-_INTERRUPTED = 130
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, with which a scheduler stops a job. It is handled as Ctrl-C is."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with plain_errors():
-            _dispatch(sys.argv[1:] if arguments is None else arguments)
+            status = _dispatch(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
+            return status
     except PreshuffleError as error:
-        return _fail(str(error), error.exit_status)
+        lines = error.lines if isinstance(error, DataErrors) else [str(error)]
+        return _fail(lines, error.exit_status)
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would complain again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except KeyboardInterrupt:
-        return _fail("interrupted; run the same command again to finish", _INTERRUPTED)
-    return 0
+        return 0
+    except KeyboardInterrupt as stop:
+        number = signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT
+        return _fail(["interrupted; run the same command again to finish"], 128 + number)
 
 
 def console_script() -> int:
     # Importing Beam makes a million objects and no garbage; collect far less often than usual.
     gc.set_threshold(200_000)
     sys.unraisablehook = _repeat_lost_interrupt
+    signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     status = main()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # Spares the interpreter a last collection of all that Beam imported.
     gc.freeze()
     return status
 
 
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
 def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
     """Python drops a KeyboardInterrupt that lands in a finalizer or a weak reference's callback."""
-    if unraisable.exc_type is KeyboardInterrupt:
-        threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    if issubclass(unraisable.exc_type, KeyboardInterrupt):
+        number = signal.SIGTERM if unraisable.exc_type is _Terminated else signal.SIGINT
+        threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), number]).start()
     else:
         sys.__unraisablehook__(unraisable)
 
 
-def _dispatch(arguments: Sequence[str]) -> None:
+def _dispatch(arguments: Sequence[str]) -> int:
     name = arguments[0] if arguments else None
     if name in ("-h", "--help", "help"):
         print(_overview())
     elif name == "--version":
         print(f"preshuffle {preshuffle.__version__}")
-    elif name in COMMANDS:
-        COMMANDS[name](new_parser(name), arguments[1:])
     elif name is None:
-        raise UsageError(f"name a command\n\n{_overview()}")
+        return _fail(["name a command", "", *_overview().split("\n")], UsageError.exit_status)
+    elif name in COMMANDS:
+        _run(name, arguments[1:])
     else:
         raise UsageError(f"no command is named {name!r}{nearest(name, COMMANDS) or '; see --help'}")
+    return 0
+
+
+def _run(name: str, arguments: Sequence[str]) -> None:
+    try:
+        COMMANDS[name](new_parser(name), arguments)
+    except UnknownFlag as unknown:
+        if not (owners := [each for each in COMMANDS if unknown.flag in full_parser(each).flags]):
+            raise
+        problem = f"{unknown.flag} is a flag of {', '.join(owners)}, not of {name}"
+        raise UsageError(f"{problem}{unknown.hint}") from None
 
 
 def _overview() -> str:
@@ -77,6 +104,6 @@ def _overview() -> str:
     )
 
 
-def _fail(message: str, status: int) -> int:
-    print(f"preshuffle: {inert(message)}", file=sys.stderr)
+def _fail(lines: Sequence[str], status: int) -> int:
+    print("preshuffle: " + "\n".join(map(as_line, lines)), file=sys.stderr)
     return status

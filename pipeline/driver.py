@@ -61,7 +61,7 @@ def run_command(
     command: Command[J], beam_args: Sequence[str], listener: Listener = lambda _: None
 ) -> Outcome[J]:
     runner = choose_runner(beam_args, {**_places(command.settings), **command.other_places})
-    with plain_errors(), lock(command.output):
+    with plain_errors(command.settings), lock(command.output):
         if (job := _launch(command, runner.local)) is None:
             return Outcome(None)
         tasks = read_tasks(job) if command.first_step else _NO_TASKS
@@ -75,7 +75,7 @@ def run_command(
 
 def prepare_job(settings: Settings) -> Job | None:
     command = Command(settings, DatasetOutput.at(settings.output), launch_build)
-    with plain_errors(), lock(command.output):
+    with plain_errors(command.settings), lock(command.output):
         return _launch(command, storage.is_local(settings.work_dir or settings.output))
 
 
@@ -87,7 +87,7 @@ def make_pipeline(job: Job, beam_args: Sequence[str]) -> "JobPipeline":
     runner = choose_runner(beam_args, _places(job.settings))
 
     def run() -> Any:
-        with plain_errors(), lock(job.output), _hosting(runner, job, lambda _: None):
+        with plain_errors(job.settings), lock(job.output), _hosting(runner, job, lambda _: None):
             return runner.run(root)
 
     root = runner.new_pipeline(job)

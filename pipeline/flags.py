@@ -22,6 +22,12 @@ _JOB_SERVER_FLAGS = (
 )
 
 
+class UnknownFlag(UsageError):
+    def __init__(self, problem: str, flag: str = "", hint: str = "") -> None:
+        super().__init__(problem + hint)
+        self.flag, self.hint = flag, hint
+
+
 class Parser(argparse.ArgumentParser):
     """Refuses in one line, and takes no abbreviation, which might be one of Beam's flags."""
 
@@ -131,9 +137,8 @@ def _read_config(path: str, names: list[str]) -> tuple[dict[str, Any], list[str]
         raise UsageError(f"{path}: `beam` must hold `name: value` lines, such as `runner: ...`")
     for key in values.keys() - names:
         hint = nearest(key.replace("_", "-"), [name.replace("_", "-") for name in names])
-        raise UsageError(
-            f"{path}: no setting is named {key!r}{hint or '; Beam options go under `beam:`'}"
-        )
+        flag, hint = "--" + key.replace("_", "-"), hint or "; Beam options go under `beam:`"
+        raise UnknownFlag(f"{path}: no setting is named {key!r}", flag, hint)
     return values, [flag for name, value in for_beam.items() for flag in _beam_flags(name, value)]
 
 
@@ -150,7 +155,7 @@ def _refuse_unknown(unknown: Sequence[str], known: Iterable[str]) -> None:
     if not unknown[0].startswith("-"):
         raise UsageError(f"{unknown[0]!r} belongs to no flag; see --help")
     flag = unknown[0].partition("=")[0]
-    raise UsageError(f"no flag is named {flag}{nearest(flag, known) or '; see --help'}")
+    raise UnknownFlag(f"no flag is named {flag}", flag, nearest(flag, known) or "; see --help")
 
 
 def _check_beam_args(beam_args: Sequence[str], parser: Parser) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.summary import input_facts, source_facts
 from preshuffle.arrays import Tokens, column, gather, offsets
-from preshuffle.building.estimate import Forecast, Sample, forecast, take_sample
+from preshuffle.building.estimate import Forecast, Sample, compression, forecast, take_sample
 from preshuffle.building.job import Job
 from preshuffle.building.launch import find_inputs, new_build, require_input
 from preshuffle.building.settings import Settings
@@ -36,6 +36,7 @@ def preview(settings: Settings) -> tuple[list[tuple[str, str]], str]:
         row = load_encoder(job.tokenizer, job.tokenizer_url).decode(_first_row(sample, job))
     expected = forecast(sample, job)
     chunks = -(-expected.batches // settings.batches_per_chunk)
+    chunk_bytes = expected.row_bytes * compression(sample, job)
     shape = f"{settings.batch_size:,} x {settings.row_length:,} tokens"
     facts = [
         *input_facts([shard.size for shard in shards], inputs.listing.passed_over),
@@ -44,10 +45,10 @@ def preview(settings: Settings) -> tuple[list[tuple[str, str]], str]:
         ("tokenizer", f"{job.tokenizer.name} (engine: {job.tokenizer.engine})"),
         ("documents", f"{amount(expected.documents)} in an epoch"),
         ("tokens", f"{amount(expected.epoch_tokens)} in an epoch"),
-        ("batches", f"{expected.batches:,} of {shape}, {expected.epochs:.2f} epochs"),
+        ("batches", f"{expected.batches:,} of {shape}, {expected.all_passes:.2f} passes"),
         ("chunks", f"{chunks:,}"),
         ("scratch", amount(sample.store_bytes + expected.row_bytes, "B")),
-        ("output", amount(expected.row_bytes * sample.compression, "B")),
+        ("output", f"{amount(chunk_bytes, 'B')} of chunks"),
     ]
     return [*facts, *_sources(expected), *_warnings(sample, expected, settings)], row
 

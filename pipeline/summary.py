@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from preshuffle.formats.layout import DOCUMENTS_FOLDER
 from preshuffle.formats.manifest import DocumentAccounts, Manifest
 from preshuffle.interop.files import Result
 from preshuffle.messages import amount, counted
@@ -17,6 +18,7 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
     tokens = manifest.accounts.tokens
     yield from input_facts([file.size for file in manifest.inputs], manifest.passed_over)
     yield "documents", _document_counts(manifest.accounts.documents)
+    yield from _reuse(manifest.records_reused, manifest.accounts.documents.records_read)
     counts = {"in": tokens.tokens_in, "repeated": tokens.repeated, "written": tokens.written}
     yield "tokens", _listed(counts | {"left over": tokens.left_over, "cut off": tokens.cut_off})
     yield from source_facts({n: (s.achieved_share, s.passes) for n, s in manifest.sources.items()})
@@ -28,6 +30,8 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
                 "warning",
                 f"{name} has {shares}: the run is short for whole documents and batches",
             )
+    if manifest.settings.get("steps") and tokens.left_over and manifest.has(DOCUMENTS_FOLDER):
+        yield "note", "kept documents may be in no row; preshuffle.membership says which are"
     if manifest.tokenizer:
         yield "tokenizer", f"{manifest.tokenizer.name} (engine: {manifest.tokenizer.engine})"
     sizes = {file.path: file.size for file in manifest.files}
@@ -38,7 +42,7 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
             f"{counted(summary.batches, 'batch', 'batches')} of {layout.batch_size:,} x "
             f"{'up to ' * layout.short_rows}"
             f"{layout.row_length:,} tokens in {counted(layout.chunk_count, 'chunk')}, "
-            f"{counted(len(summary.epoch_first_batches), 'epoch')}, "
+            f"{f'{manifest.passes:.2f} passes, ' if split == 'train' else ''}"
             f"{amount(sum(sizes[chunk.path] for chunk in layout.chunks()), 'B')}",
         )
     yield "content hash", manifest.content_hash
@@ -52,6 +56,7 @@ def summarize_files(
     if without_effect:
         yield "no effect", ", ".join(without_effect)
     yield "documents", _document_counts(result.counts.documents)
+    yield from _reuse(result.counts.records_reused, result.counts.records_read)
     if result.empty:
         yield "left empty", _some([path.split("/", 1)[-1] for path in result.empty])
 
@@ -67,6 +72,11 @@ def _document_counts(documents: DocumentAccounts) -> str:
     counts |= {"kept": documents.kept, "of them held out": documents.held_out}
     counts |= {"repaired": documents.repaired}
     return _listed(counts | {f"dropped as {why}": n for why, n in documents.dropped.items()})
+
+
+def _reuse(reused: int, read: int) -> Iterator[tuple[str, str]]:
+    if reused:
+        yield "reused", f"the tokens of {reused:,} of {read:,} records, from an earlier run"
 
 
 def _some(names: Sequence[str]) -> str:

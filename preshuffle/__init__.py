@@ -11,13 +11,27 @@ from preshuffle.errors import DataError, PreshuffleError, UsageError
 if TYPE_CHECKING:
     from preshuffle.formats.manifest import Manifest
     from preshuffle.formats.verify import verify
+    from preshuffle.inspecting.membership import membership
     from preshuffle.loading.dataset import Dataset
 
 __version__ = "0.1.0"
-__all__ = ["DataError", "Dataset", "Manifest", "PreshuffleError", "UsageError", "verify"]
+__all__ = [
+    "DataError",
+    "Dataset",
+    "Manifest",
+    "PreshuffleError",
+    "UsageError",
+    "membership",
+    "verify",
+]
 
 # Loaded on first use, so that `preshuffle --help` need not wait for Arrow.
-_HOMES = {"Dataset": "loading.dataset", "Manifest": "formats.manifest", "verify": "formats.verify"}
+_HOMES = {
+    "Dataset": "loading.dataset",
+    "Manifest": "formats.manifest",
+    "membership": "inspecting.membership",
+    "verify": "formats.verify",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -17,6 +17,11 @@ def inert(text: str) -> str:
     return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def as_line(text: str) -> str:
+    """Makes `text` inert, and spells out its line breaks too."""
+    return re.sub("[\n\u2028\u2029]", lambda found: ascii(found[0])[1:-1], inert(text))
+
+
 def amount(number: float, unit: str = "") -> str:
     """Gives three digits: 1234567 is `1.23 MB` for the unit "B", and `1.23M rows` for " rows"."""
     prefix = ""
@@ -61,7 +66,7 @@ def counted(count: int, one: str, many: str = "") -> str:
 def nearest(word: str, known: Iterable[str]) -> str:
     candidates = list(known)
     longer = [each for each in candidates if each.startswith(word) and len(word) > 4]
-    close = longer or difflib.get_close_matches(word, candidates, n=1)
+    close = longer or difflib.get_close_matches(word, candidates, n=1, cutoff=0.7)
     return f"; did you mean {close[0]}?" if close else ""
 
 

@@ -58,6 +58,14 @@ def spare_beams_bookkeeping():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def wait_for_no_disk():
+    """The tests publish thousands of files, and none of them cuts the power."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
 @functools.cache
 def download_tokenizer(name):
     patterns = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"]

@@ -90,7 +90,19 @@ def file_bytes(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
-def run_command(*arguments, **options):
+def run_command(*arguments, before=(), **options):
     return subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+        [*before, *COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        **options,
     )
+
+
+def edit_manifest(dataset, edit):
+    """Changes a manifest, and leaves it without a checksum as the first release did."""
+    manifest = json.loads((dataset / "manifest.json").read_text())
+    manifest.pop("checksum", None)
+    edit(manifest)
+    (dataset / "manifest.json").write_text(json.dumps(manifest))

@@ -1,10 +1,13 @@
 """From receipts to the documents that are kept."""
 
+import apache_beam as beam
 from apache_beam.pvalue import PCollection
+from apache_beam.typehints import KV
 
 from preshuffle.building import arrange
 from preshuffle.building.blocks import each_block
-from transforms.steps import Exchange, Inputs, JobTransform, Spread, Summarize
+from preshuffle.planning.schedule import Selection
+from transforms.steps import Exchange, Inputs, JobTransform, Send, Spread, Summarize, group_parcels
 
 
 class SelectDocuments(JobTransform):
@@ -17,9 +20,18 @@ class SelectDocuments(JobTransform):
         job = self._job
         listed = receipts | Summarize(job, arrange.number_blocks)
         by_hash = listed | Spread(job, each_block) | Exchange(job, arrange.route_index)
-        selected = by_hash["groups"] | Exchange(job, arrange.select_documents)
+        selected = by_hash["groups"] | Send(job, arrange.select_documents)
+        firsts, totals = selected["results"] | beam.Partition(_is_total, 2)
+        firsts.element_type = KV[int, KV[int, int]]
+        by_block = firsts | "ByBlock" >> beam.GroupByKey()
+        crowds = by_block | Send(job, arrange.select_crowds, listed)
+        totals = (totals, crowds["results"]) | "AllTotals" >> beam.Flatten()
         return {
-            "documents": selected["groups"],
+            "documents": group_parcels(selected["parcels"], crowds["parcels"]),
             "census": listed,
-            "schedule": selected["results"] | Summarize(job, arrange.schedule_streams, listed),
+            "schedule": totals | Summarize(job, arrange.schedule_streams, listed),
         }
+
+
+def _is_total(result: object, _: int) -> int:
+    return int(isinstance(result, Selection))

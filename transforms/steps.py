@@ -93,11 +93,10 @@ class RunStep(JobTransform):
         return beam.ParDo(function, *map(AsSingleton, self._sides))
 
 
-class Exchange(RunStep):
-    """Runs a step that yields keyed rows. Emits their `groups` by key, and its other `results`.
+class Send(RunStep):
+    """Runs a step that yields keyed rows. Emits their `parcels`, and its other `results`.
 
-    This is the one place that decides how rows travel. A step that is given a group gets its key
-    and its rows.
+    This is the one place that decides how rows travel.
     """
 
     def expand(self, elements: PCollection) -> Inputs:
@@ -105,12 +104,25 @@ class Exchange(RunStep):
         parking = pipeline.parking if isinstance(pipeline, JobPipeline) else job.parking
         call = Call(job, self._step, parking and storage.join(parking, self._step.__name__))
         outputs = elements | self._par_do(elements, call).with_outputs("parcels", main="results")
-        content = str if parking else bytes
-        outputs.parcels.element_type = KV[int, content]
-        # A group goes to the next step as it is. Wrapped here, it would be pickled whole as one
-        # element wherever the runner does not fuse the two, as before a side input.
-        groups = outputs.parcels | beam.GroupByKey().with_output_types(KV[int, Many[content]])
-        return {"groups": groups, "results": outputs.results}
+        outputs.parcels.element_type = KV[int, str if parking else bytes]
+        return {"parcels": outputs.parcels, "results": outputs.results}
+
+
+class Exchange(Send):
+    """Emits `groups` in place of parcels. A step that is given one gets its key and its rows."""
+
+    def expand(self, elements: PCollection) -> Inputs:
+        sent = super().expand(elements)
+        return {"groups": group_parcels(sent["parcels"]), "results": sent["results"]}
+
+
+def group_parcels(*sent: PCollection) -> PCollection:
+    """Groups the parcels of steps that have no key in common."""
+    parcels = sent[0] if len(sent) == 1 else sent | "AllParcels" >> beam.Flatten()
+    content = sent[0].element_type.tuple_types[1]
+    # A group goes to the next step as it is. Wrapped here, it would be pickled whole as one
+    # element wherever the runner does not fuse the two, as before a side input.
+    return parcels | beam.GroupByKey().with_output_types(KV[int, Many[content]])
 
 
 class Summarize(RunStep):
@@ -157,13 +169,13 @@ class StepFn(beam.DoFn):
         if not (self._pool and self._pool.size and self._in_pool):
             yield from self._emit(self._call(element, *sides, once=self._pool is not None))
             return
-        with plain_errors():
+        with plain_errors(self._call.job.settings):
             self._running.append(self._pool.submit(self._call, element, *sides))
         yield from self._collect(2 * self._pool.size if self._bulky else math.inf)
 
     def finish_bundle(self) -> Iterator[Any]:
         for future in wait(self._running, return_when=FIRST_EXCEPTION).done:
-            with plain_errors():
+            with plain_errors(self._call.job.settings):
                 future.result()
         outputs = list(self._collect(0))
         for key, count in self._parked.items():
@@ -178,7 +190,7 @@ class StepFn(beam.DoFn):
     def _collect(self, left_running: float) -> Iterator[Any]:
         """Emits the pool's results in the order of the elements."""
         while len(self._running) > left_running:
-            with plain_errors():
+            with plain_errors(self._call.job.settings):
                 outputs = self._running.popleft().result()
             yield from self._emit(outputs)
 

@@ -94,7 +94,10 @@ def verify(parser: flags.Parser, arguments: Sequence[str]) -> None:
     from pipeline.summary import summarize
     from preshuffle import verify
 
-    print_facts(f"{dataset} passed every check.", summarize(verify(dataset)))
+    facts = list(summarize(manifest := verify(dataset)))
+    if manifest.checksum is None:
+        facts.append(("note", "this manifest has no checksum of itself; its figures fit together"))
+    print_facts(f"{dataset} passed every check.", facts)
 
 
 def detokenize(parser: flags.Parser, arguments: Sequence[str]) -> None:

@@ -91,7 +91,9 @@ def trace(parser: flags.Parser, arguments: Sequence[str]) -> None:
         ("--line", "FILE:N", "A shard, and the line or row where the record starts, from 1."),
         ("--text", "TEXT", "The whole document, exactly."),
     ]:
-        which.add_argument(flag, type=_utf8, metavar=metavar, help=meaning)
+        which.add_argument(
+            flag, type=str if flag == "--line" else _utf8, metavar=metavar, help=meaning
+        )
     which.add_argument("--text-file", metavar="FILE", help="The same, from a file.")
     _add_json(parser)
     asked = flags.parse(parser, arguments)
@@ -139,7 +141,7 @@ def _lines(traces: "list[Trace]") -> Iterator[str]:
         elif origin.dropped:
             yield f"  dropped as {origin.dropped}" + (f": {origin.detail}" if origin.detail else "")
         elif not trace.spans:
-            yield "  kept, but in no row: it was left over after the last whole batch"
+            yield "  kept, but in no row: it was left over after the last batch"
         elif trace.first_step is None:
             yield "  held out for validation: no checkpoint has seen it"
         else:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline import flags
 from preshuffle.building.settings import WorkerSettings
-from preshuffle.messages import inert
+from preshuffle.messages import as_line, inert
 from preshuffle.options import options
 
 if TYPE_CHECKING:
@@ -16,9 +16,9 @@ Facts = Iterable[tuple[str, str]]
 
 
 def print_facts(heading: str, facts: Facts) -> None:
-    print(inert(heading))
+    print_line(heading)
     for label, line in facts:
-        print(inert(f"  {label:14}{line}"))
+        print_line(f"  {label:14}{line}")
 
 
 def run_job(command: "Command[Any]", beam_args: Sequence[str]) -> "tuple[Outcome[Any], str]":
@@ -63,4 +63,4 @@ def add_workers(parser: flags.Parser) -> None:
 
 def print_line(line: str) -> None:
     """Prints one line, even if a name in it holds a line break."""
-    print(inert(line).replace("\n", r"\n"))
+    print(as_line(line))

@@ -47,12 +47,13 @@ def flag_value(beam_args: Sequence[str], name: str, default: str) -> str:
 
 @contextlib.contextmanager
 def import_beam() -> Iterator[None]:
-    """Imports Beam, quietly. Ctrl-C waits until the block ends, since an import can swallow it."""
+    """Imports Beam, quietly. A signal waits until the block ends, as an import can swallow it."""
     received: list[int] = []
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            usual = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-            stack.callback(signal.signal, signal.SIGINT, usual)
+            for each in (signal.SIGINT, signal.SIGTERM):
+                usual = signal.signal(each, lambda number, _: received.append(number))
+                stack.callback(signal.signal, each, usual)
         import transforms  # noqa: F401
 
         yield

@@ -17,7 +17,7 @@ from pipeline.runners.failures import gist, job_error
 from pipeline.runners.wheel import write_wheel
 from preshuffle import storage
 from preshuffle.errors import DataError, PreshuffleError, UsageError
-from preshuffle.messages import inert, no_logs
+from preshuffle.messages import as_line, no_logs
 from preshuffle.running.run import Run
 from transforms.steps import JobPipeline
 
@@ -128,7 +128,7 @@ class RemoteRunner(Runner):
 
 
 def tell(line: str) -> None:
-    print(inert(line), file=sys.stderr, flush=True)
+    print(as_line(line), file=sys.stderr, flush=True)
 
 
 def _states(result: Any, job_id: str) -> Iterator[str]:

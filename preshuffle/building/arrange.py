@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preshuffle.arrays import column, conform, offsets, with_columns
+from preshuffle.arrays import column, conform, expand, offsets, with_columns
 from preshuffle.building import blocks, schemas
 from preshuffle.building.blocks import BlockList, NumberedBlock
 from preshuffle.building.job import Job
 from preshuffle.formats import order, provenance
 from preshuffle.formats.documents import count_dropped, drop, is_kept
-from preshuffle.planning import selection, shuffling
+from preshuffle.planning import crowds, selection, shuffling
 from preshuffle.planning.plan import Extent, Plan, lay_out, make_plan, place_spans
 from preshuffle.planning.schedule import Schedule, Selection, Stream, count_selection, make_schedule
 from preshuffle.running.counts import Counts
@@ -39,23 +39,53 @@ def number_blocks(job: Job, receipts: Iterable[Any]) -> Iterator[Any]:
 
 def route_index(job: Job, numbered: NumberedBlock) -> Iterator[Any]:
     """Sends a block's records to the partitions of their content hashes."""
+    index = _numbered_index(job, numbered)
+    rows, sizes = crowds.stand_ins(index)
+    routed = conform(schemas.ROUTED, index.take(rows) if sizes.any() else index, crowd=sizes)
+    partitions = job.partitions(numbered.all_records)
+    yield Keyed(routed, order.ranges(column(routed, "hash_high"), partitions))
+    yield Progress("plan", done=len(index))
+
+
+def _numbered_index(job: Job, numbered: NumberedBlock) -> pa.Table:
     index = blocks.read_index(job, numbered.block)
-    index = conform(
+    return conform(
         schemas.NUMBERED,
         index,
         document=numbered.first_document + np.arange(len(index)),
         block=np.full(len(index), numbered.number),
         start=offsets(column(index, "length"))[:-1],
     )
-    yield Keyed(
-        index, order.ranges(column(index, "hash_high"), job.partitions(numbered.all_records))
-    )
-    yield Progress("plan", done=len(index))
 
 
 def select_documents(job: Job, partition: int, index: pa.Table) -> Iterator[Any]:
+    """Numbers the copies of each text. Yields the number of each crowd's first, by its block."""
+    index, sizes = index.combine_chunks(), column(index, "crowd")
+    index = with_columns(index, copy=selection.copy_numbers(index, np.maximum(sizes, 1)))
+    if sizes.any():
+        firsts = index.select(["block", "document", "copy"]).filter(sizes > 0)
+        for row in firsts.to_pylist():
+            yield row["block"], (row["document"], row["copy"])
+        index = index.filter(sizes == 0)
+    yield from _select(job, partition, index)
+
+
+def select_crowds(
+    job: Job, of_block: tuple[int, Iterable[tuple[int, int]]], listed: BlockList
+) -> Iterator[Any]:
+    """Makes a block's crowds a partition of their own, numbered after those of the hashes."""
+    block, first_copies = of_block[0], dict(of_block[1])
+    index = _numbered_index(job, listed.blocks[block])
+    rows, sizes = crowds.find_crowds(index)
+    index, (crowd, rank) = index.take(rows), expand(sizes)
+    firsts = np.array([first_copies[n] for n in column(index, "document")[rank == 0].tolist()])
+    index = with_columns(index, copy=(firsts[crowd] + rank) * is_kept(index))
+    yield from _select(job, job.partitions(listed.records) + block, index)
+
+
+def _select(job: Job, partition: int, index: pa.Table) -> Iterator[Any]:
     special_tokens = len(job.tokenizer.prefix) + len(job.tokenizer.suffix)
-    index = selection.select(index.combine_chunks(), job.settings, special_tokens)
+    index = selection.select(index, job.settings, special_tokens)
     yield Keyed(conform(schemas.SELECTED, index), np.full(len(index), partition))
     yield count_selection(index, job.settings)
     yield Progress("plan", done=len(index))

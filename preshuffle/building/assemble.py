@@ -58,11 +58,15 @@ class Shape(Protocol):
     @property
     def layouts(self) -> Mapping[Split, Layout]: ...
 
+    @property
+    def document_length(self) -> float:
+        """The mean, in tokens."""
+
 
 def parts_of(job: DatasetRun, plan: Shape) -> Parts:
     width = token_type(plan.layouts["train"].highest_id).itemsize
     part_tokens = max(1, job.size_in_bytes(job.part_size) // width)
-    return plan_parts(plan.layouts, part_tokens, fewest=4 * job.workers)
+    return plan_parts(plan.layouts, part_tokens, plan.document_length, fewest=4 * job.workers)
 
 
 def cut_spans(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -15,6 +15,7 @@ from preshuffle.errors import DataError, UsageError
 from preshuffle.formats.hashing import ChecksumWriter, checksum, file_checksum
 from preshuffle.running.counts import add_up, only
 from preshuffle.running.run import Progress, read_checked
+from preshuffle.running.tasks import shard_checksums
 
 
 class Block(msgspec.Struct, frozen=True, array_like=True):
@@ -23,7 +24,7 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
     They lie in the store if a later run can use them, and otherwise in this run's scratch folder.
     """
 
-    name: str
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f-]+\Z")]
     in_store: bool
     records: int
     tokens_checksum: str
@@ -89,7 +90,7 @@ def _url(job: TokenJob, name: str, in_store: bool) -> str:
 
 def list_blocks(job: TokenJob, receipts: Iterable[Any], ordered: bool = True) -> Iterator[Any]:
     """Numbers all blocks and records in input order, which may be unclear unless `ordered`."""
-    receipts = list(receipts)
+    shard_checksums(job, receipts := list(receipts))
     stored = only(StoredBlock, receipts)
     stored.sort(key=lambda each: (each.first is None, each.first, each.block.name))
     if ordered and not all(

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -21,14 +20,7 @@ from preshuffle.reading.records import BadRecord, Collector, Piece, ReadRequest
 from preshuffle.reading.shards import Shard
 from preshuffle.running.counts import Counts
 from preshuffle.running.run import Progress
-from preshuffle.running.tasks import Task, scan_task
-
-
-class ShardsRead(msgspec.Struct, frozen=True):
-    """The checksums of consecutive shards, which were read to their ends."""
-
-    first_shard: int
-    checksums: list[str]
+from preshuffle.running.tasks import ShardsRead, Task, scan_task
 
 
 def open_shard(job: TextJob, shard: Shard, whole_records: bool = False) -> ShardReader:

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import zstandard
 
 from preshuffle import storage
-from preshuffle.arrays import Tokens, column, with_columns
+from preshuffle.arrays import Tokens, column, gather, offsets, with_columns
 from preshuffle.building.documents import open_shard, read_split_filter
 from preshuffle.building.job import Job, TokenJob
 from preshuffle.building.pretokenized import index_pair
@@ -19,11 +18,14 @@ from preshuffle.building.schemas import INDEX
 from preshuffle.building.tokenize import tokenize_table
 from preshuffle.errors import DataError
 from preshuffle.formats.documents import is_kept
+from preshuffle.formats.encoder import encode_batch, encode_footer
+from preshuffle.formats.layout import Layout
+from preshuffle.formats.order import permute
 from preshuffle.messages import amount
 from preshuffle.planning import mixing
 from preshuffle.planning.mixing import Ring
 from preshuffle.planning.schedule import fewest_rows
-from preshuffle.planning.selection import select
+from preshuffle.planning.selection import copy_numbers, select
 from preshuffle.reading.documents import Parsed
 from preshuffle.reading.pairs import PairReader, holds_tokens, is_pair_file
 from preshuffle.reading.records import Records
@@ -34,6 +36,8 @@ _PROBES = 8
 # share of that which is tokenized.
 _SCANNED_BYTES = 64 * 2**20
 _TOKENIZED_BYTES = 4 * 2**20
+_MOST_RECORDS = 2**18
+_ENCODED_TOKENS = 2**21
 # No ordinary text gives more bytes of tokens than this for a stored byte.
 _MOST_TOKEN_BYTES_PER_BYTE = 50
 # A sample can be off. "Cannot fit" means: not even if the corpus is this much smaller.
@@ -53,11 +57,6 @@ class Sample:
         """The size of the blocks of the whole input."""
         tokens = column(self.index, "length") @ column(self.index, "scale")
         return int(tokens * self.tokens.itemsize)
-
-    @property
-    def compression(self) -> float:
-        """A chunk's size over that of its raw tokens."""
-        return len(zstandard.compress(self.tokens.tobytes(), 1)) / max(self.tokens.nbytes, 1)
 
 
 def take_sample(job: TokenJob, shards: Sequence[Shard]) -> Sample:
@@ -103,12 +102,14 @@ def _sample_texts(job: TokenJob, shards: Sequence[Shard]) -> list[Sample]:
     stride = max(1, int(min(ends[-1], _SCANNED_BYTES)) // _TOKENIZED_BYTES)
     samples = []
     for first, end in zip(firsts, [*firsts[1:], len(shards)], strict=True):
-        parsed, stored, seen, taken = [], 0, 0, 0
+        parsed, stored, seen, taken, count = [], 0, 0, 0, 0
         for shard, records, stored in _scan(job, shards[first:end]):
             some = _every(stride, records)
             parsed.append(Parsed(shard.name, shard.source, some))
             seen, taken = seen + sum(map(len, records.texts)), taken + sum(map(len, some.texts))
-            if max(stored, seen // 8) >= _SCANNED_BYTES // len(firsts):
+            count += some.count
+            share = max(max(stored, seen // 8) / _SCANNED_BYTES, count / _MOST_RECORDS)
+            if share >= 1 / len(firsts):
                 break
         if not parsed:
             continue
@@ -145,6 +146,8 @@ class Forecast:
     epoch_tokens: int
     batches: int
     epochs: float
+    # How often training goes through the documents. With weights, an epoch may be far less.
+    all_passes: float
     row_bytes: int
     # Each source's tokens and passes in an epoch.
     quotas: dict[str, int]
@@ -156,9 +159,8 @@ class Forecast:
 def forecast(sample: Sample, job: Job) -> Forecast:
     """Scales the sample up through the recipe. Copies outside the sample are not foreseen."""
     settings, special = job.settings, len(job.tokenizer.prefix + job.tokenizer.suffix)
-    index = select(
-        with_columns(sample.index, document=np.arange(len(sample.index))), settings, special
-    )
+    index = with_columns(sample.index, document=np.arange(len(sample.index)))
+    index = select(with_columns(index, copy=copy_numbers(index)), settings, special)
     counts = column(index, "scale") * is_kept(index) * ~column(index, "held_out")
     weighed = counts * mixing.usable_tokens(index, settings)
     rings = {
@@ -177,7 +179,36 @@ def forecast(sample: Sample, job: Job) -> Forecast:
     row_tokens = tokens / max(rows, 1) * settings.row_length / settings.stride
     row_bytes = batches * settings.batch_size * row_tokens * job.token_type.itemsize
     epochs = batches / max(rows // settings.batch_size, 1)
-    return Forecast(documents, tokens, batches, epochs, int(row_bytes), quotas, passes, unseen)
+    written = batches * settings.batch_size * min(tokens / max(rows, 1), settings.stride)
+    totals = documents, tokens, batches, epochs, written / max(sum(sizes.values()), 1)
+    return Forecast(*totals, int(row_bytes), quotas, passes, unseen)
+
+
+def compression(sample: Sample, job: Job) -> float:
+    """Returns a chunk's size over that of its raw tokens, by encoding rows of the sample."""
+    settings, length = job.settings, job.settings.row_length
+    if not len(sample.tokens):
+        return 1.0
+    size = max(1, min(settings.batch_size, _ENCODED_TOKENS // length))
+    count = size * max(1, min(_ENCODED_TOKENS // (size * length), 16))
+    lengths = np.full(count, length)
+    if settings.packing == "truncate":
+        found = column(sample.index, "length")
+        lengths = np.minimum(np.resize(found[found > 0], count), length)
+    # As in a shuffled batch, rows that follow one another come from far apart.
+    bounds = offsets(lengths)
+    tokens = np.resize(sample.tokens, max(len(sample.tokens), bounds[-1]))
+    order = permute(np.arange(count), count, 0, 0)
+    starts = bounds[:-1] * (len(tokens) // bounds[-1])
+    shape = {"rows": count, "row_length": length, "batch_size": size, "batches_per_chunk": 1}
+    layout = Layout(split="train", highest_id=job.tokenizer.highest_id, short_rows=True, **shape)
+    encoded = [
+        encode_batch(layout, batch, gather(tokens, starts[rows], lengths[rows]), lengths[rows])
+        for batch, rows in enumerate(order.reshape(-1, size))
+    ]
+    footer = encode_footer(layout, [group for _, group in encoded])
+    stored = sum(len(data) for data, _ in encoded) + len(footer)
+    return float(stored / (bounds[-1] * tokens.itemsize))
 
 
 def refuse_full_disk(job: TokenJob, shards: Sequence[Shard]) -> None:
@@ -198,7 +229,7 @@ def refuse_full_disk(job: TokenJob, shards: Sequence[Shard]) -> None:
     if isinstance(job, Job):
         # The tokens in transit are gone by the time that the chunks are written.
         rows = forecast(sample, job).row_bytes
-        later = {job.scratch: rows, job.output.folder: int(rows * sample.compression)}
+        later = {job.scratch: rows, job.output.folder: int(rows * compression(sample, job))}
     for place, size in later.items():
         needs = Counter[int | None]({devices.get(job.store): blocks})
         needs[devices.get(place)] += size
@@ -206,6 +237,6 @@ def refuse_full_disk(job: TokenJob, shards: Sequence[Shard]) -> None:
             if _DOUBT * needs[device] > free[url]:
                 raise DataError(
                     f"this build needs about {amount(needs[device], 'B')} on the disk of "
-                    f"{places[url]}, which has {amount(free[url], 'B')} free; set --work-dir or "
-                    "--output to a larger disk"
+                    f"{places[url]}, which has {amount(free[url], 'B')} free; put --work-dir or "
+                    "the output on a larger disk"
                 )

@@ -8,11 +8,11 @@ from typing import Any
 from preshuffle import options, storage
 from preshuffle.building.arrange import Packed
 from preshuffle.building.blocks import StoredBlock
-from preshuffle.building.documents import ShardsRead
 from preshuffle.building.job import DatasetRun, Job
 from preshuffle.building.settings import DATA_GROUPS
 from preshuffle.building.write import WrittenChunk
 from preshuffle.formats.hashing import add_hashes
+from preshuffle.formats.journal import Journal
 from preshuffle.formats.layout import TOKENIZER_FOLDER, Layout
 from preshuffle.formats.manifest import (
     Accounts,
@@ -31,9 +31,8 @@ from preshuffle.planning.settings import RecipeSettings
 from preshuffle.reading.shards import Shard
 from preshuffle.running.counts import Counts, add_up, only
 from preshuffle.running.datasets import replacement, stage, staged
-from preshuffle.running.output import Journal
 from preshuffle.running.run import conclude
-from preshuffle.running.tasks import read_tasks
+from preshuffle.running.tasks import read_tasks, shard_checksums
 
 _LIBRARIES = (
     "preshuffle apache-beam gigatoken numpy pyarrow tokenizers tokie transformers zstandard"
@@ -64,12 +63,7 @@ def _draw_up(job: Job, reports: Sequence[Any], schedule: Schedule, plan: Plan) -
     }
     with stage(job, path := f"{TOKENIZER_FOLDER}/{job.tokenizer.file}") as tokenizer:
         tokenizer.write(storage.read(job.tokenizer_url))
-    tasks = read_tasks(job)
-    checksums = {
-        number: digest
-        for read in only(ShardsRead, reports)
-        for number, digest in enumerate(read.checksums, read.first_shard)
-    }
+    tasks, checksums = read_tasks(job), shard_checksums(job, reports)
     # A pipeline of the user's own need not read the input that the settings name.
     unread = [shard.name for number, shard in enumerate(tasks.shards) if number not in checksums]
     return stage_dataset(
@@ -84,6 +78,7 @@ def _draw_up(job: Job, reports: Sequence[Any], schedule: Schedule, plan: Plan) -
         settings=options.values(job.settings, *DATA_GROUPS),
         tokenizer=job.tokenizer,
         filters_checksum=job.filters_checksum,
+        records_reused=counts.records_reused,
         passed_over=[*tasks.passed_over, *unread],
     )
 

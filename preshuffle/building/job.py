@@ -10,6 +10,7 @@ from preshuffle.building.settings import Settings, TextSettings, TokenSettings
 from preshuffle.filtering.filters import Filters, load_filters
 from preshuffle.formats.layout import token_type
 from preshuffle.formats.manifest import TokenizerSpec
+from preshuffle.reading.records import RECORD_WEIGHT
 from preshuffle.reading.settings import LabelSettings, ReadSettings
 from preshuffle.reading.shards import Shard
 from preshuffle.running.run import Run
@@ -34,7 +35,9 @@ class TextJob(Run):
 
     @property
     def block_bytes(self) -> int:
-        return self.size_in_bytes(self.settings.block_size)
+        size, most = self.size_in_bytes(self.settings.block_size), self.settings.split_long_docs
+        # The documents that are split off weigh something too.
+        return size * most // (most + RECORD_WEIGHT) if most else size
 
     @property
     def filters_url(self) -> str:

@@ -4,8 +4,6 @@ import os
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import msgspec
-
 from preshuffle import options, storage
 from preshuffle.building import rerun
 from preshuffle.building.estimate import refuse_full_disk
@@ -17,17 +15,19 @@ from preshuffle.errors import UsageError
 from preshuffle.filtering.settings import FilterSettings
 from preshuffle.formats.hashing import checksum
 from preshuffle.formats.manifest import Manifest, TokenizerSpec
+from preshuffle.formats.metadata import to_json
 from preshuffle.planning.mixing import check_names
 from preshuffle.reading.settings import LabelSettings, ReadSettings
 from preshuffle.reading.shards import Listing, find_shards
-from preshuffle.running.run import STORES_FOLDER, Run, begin
+from preshuffle.running.output import STORES_FOLDER
+from preshuffle.running.run import Run, begin, remove_own
 from preshuffle.running.tasks import TaskList, plan_tasks, write_tasks
 from preshuffle.tokenizing.resolve import resolve_tokenizer
 
 J = TypeVar("J", bound=TextJob)
 T = TypeVar("T", bound=TokenJob)
 # Raise this when the same input and settings would give other blocks, indexes or receipts.
-_STORE_VERSION = 2
+_STORE_VERSION = 3
 _BYTES_WORTH_A_PROCESS = 2**20
 
 
@@ -41,11 +41,20 @@ class Inputs:
 
     def new_job(self, run: Run, kind: type[J], **fields: Any) -> J:
         """Returns a job whose scratch folder holds what its workers load."""
-        worth_starting = 1 + sum(s.size for s in self.listing.shards) // _BYTES_WORTH_A_PROCESS
-        workers = self.settings.workers or min(run.workers, worth_starting)
+        size = sum(shard.size for shard in self.listing.shards) + self._written_bytes()
+        each = min(_BYTES_WORTH_A_PROCESS, run.size_in_bytes(self.settings.block_size) + 1)
+        # Documents from the caller's own graph may be any number.
+        worth_starting = 1 + size // each if self.listing.shards else run.workers
+        workers = run.workers_for(self.settings.workers, worth_starting)
         job = run.extended(kind, settings=self.settings, workers=workers, **fields)
         storage.write(job.filters_url, self.filters)
         return job
+
+    def _written_bytes(self) -> int:
+        """Epochs can make much work of little input."""
+        if not isinstance(asked := self.settings, Settings):
+            return 0
+        return (asked.steps or 0) * asked.batch_size * asked.row_length // 4
 
     def divide_shards(self, job: TextJob) -> None:
         stored = storage.sizes(job.store) if isinstance(job, TokenJob) else {}
@@ -69,7 +78,7 @@ class TokenInputs(Inputs):
             [checksum(self.filters), options.values(settings, ReadSettings, FilterSettings)],
             options.values(labels, LabelSettings),
         ]
-        store = storage.join(run.work, STORES_FOLDER, checksum(msgspec.json.encode(facts)))
+        store = storage.join(run.work, STORES_FOLDER, checksum(to_json(facts)))
         job = self.new_job(run, kind, tokenizer=spec, store=store, **fields)
         storage.write(job.tokenizer_url, self.tokenizer_file)
         return job
@@ -110,10 +119,9 @@ def launch_build(settings: Settings, run: Run) -> Job | None:
     shards = inputs.listing.shards
 
     def difference(old: Manifest) -> str | None:
-        reason = rerun.difference(old, settings, inputs.tokenizer, checksum(inputs.filters), shards)
-        return reason or rerun.files_difference(run, old, shards)
+        return rerun.difference(old, settings, inputs.tokenizer, checksum(inputs.filters), shards)
 
-    old, is_built = rerun.find_dataset(run, settings.output, settings.overwrite, difference)
+    old, is_built = rerun.find_dataset(run, settings, shards, difference)
     if old and is_built:
         rerun.refuse_missing_texts(settings, old)
         return None
@@ -127,7 +135,5 @@ def launch_build(settings: Settings, run: Run) -> Job | None:
 
 def clear_other_stores(job: TokenJob) -> None:
     """Frees the disk of tokens that an interrupted run with other settings left in the output."""
-    stores = os.path.dirname(job.store)
-    if job.work_dir is None and os.path.isdir(stores):
-        for name in set(os.listdir(stores)) - {os.path.basename(job.store)}:
-            storage.remove_tree(os.path.join(stores, name))
+    if job.work_dir is None and storage.is_local(job.store):
+        remove_own(os.path.dirname(job.store), keep=job.store)

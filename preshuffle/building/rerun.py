@@ -7,29 +7,54 @@ from preshuffle import options, storage
 from preshuffle.building.settings import DATA_GROUPS, Settings
 from preshuffle.errors import UsageError
 from preshuffle.formats.hashing import file_checksum
-from preshuffle.formats.layout import DETOKENIZED_FOLDER
-from preshuffle.formats.manifest import InputFile, Manifest, TokenizerSpec, find_manifest
+from preshuffle.formats.layout import DETOKENIZED_FOLDER, INDEX_MAPS_FOLDER
+from preshuffle.formats.manifest import (
+    InputFile,
+    Manifest,
+    TokenizerSpec,
+    as_recorded,
+    find_manifest,
+)
 from preshuffle.reading.shards import Shard
-from preshuffle.running.datasets import refuse_foreign_files
+from preshuffle.running.datasets import refuse_foreign_files, refuse_unusable
 from preshuffle.running.run import Run, clear_scratch
 
 
 def find_dataset(
-    run: Run, given: str, overwrite: bool, difference: Callable[[Manifest], str | None]
+    run: Run,
+    settings: Any,
+    inputs: Sequence[Shard],
+    difference: Callable[[Manifest], str | None],
 ) -> tuple[Manifest | None, bool]:
     """Returns any dataset in the output, and whether it is the one asked for or is to be replaced.
 
-    `given` is the user's name for the output. `difference` says why a dataset is not the one.
+    `difference` says which of a dataset's settings are not those asked for.
     """
-    old = find_manifest(run.output.folder)
-    refuse_foreign_files(run.output.folder, old)
-    if old is None or overwrite:
+    folder = run.output.folder
+    old = find_manifest(folder)
+    refuse_foreign_files(folder, old)
+    if old is None or settings.overwrite:
+        refuse_unusable(folder)
+        _refuse_replacing(folder, old, inputs)
         return old, False
-    if reason := difference(old):
-        raise UsageError(f"{given} {reason}; pass --overwrite to replace it")
+    if reason := difference(old) or _files_difference(run, old, inputs):
+        raise UsageError(f"{settings.output} {reason}; pass --overwrite to replace it")
     if storage.is_local(run.output.folder):
         clear_scratch(run)
     return old, True
+
+
+def _refuse_replacing(folder: str, old: Manifest | None, inputs: Sequence[Shard]) -> None:
+    # A replay keeps the maps that it is given.
+    paths = [f.path for f in old.files if not f.path.startswith(INDEX_MAPS_FOLDER)] if old else []
+    doomed = {storage.join(storage.real(folder), path) for path in paths}
+    doomed |= {storage.join(folder, path) for path in paths}
+    for shard in inputs if doomed else ():
+        if {shard.url, storage.real(shard.url)} & doomed:
+            raise UsageError(
+                f"{storage.shown(shard.url)} is an input, and --overwrite would delete it; choose "
+                "another --output"
+            )
 
 
 def refuse_missing_texts(settings: Settings, old: Manifest) -> None:
@@ -48,7 +73,7 @@ def difference(
     shards: Sequence[Shard],
 ) -> str | None:
     """Says which settings of the finished dataset are not those asked for, if any."""
-    asked = options.values(settings, *DATA_GROUPS)
+    asked = as_recorded(options.values(settings, *DATA_GROUPS))
     defaults = options.values(Settings(), *DATA_GROUPS)
     # The same tokenizer under another name or revision gives the same rows.
     for name in sorted(asked.keys() - {"tokenizer", "tokenizer_revision"}):
@@ -62,7 +87,7 @@ def difference(
     return None if shards else "holds a finished dataset"
 
 
-def files_difference(run: Run, old: Manifest, shards: Sequence[Shard]) -> str | None:
+def _files_difference(run: Run, old: Manifest, shards: Sequence[Shard]) -> str | None:
     """Says that the dataset was made from other files than `shards`, or has lost its own."""
     if len(old.inputs) != len(shards):
         return f"was built from {len(old.inputs):,} shards, not {len(shards):,}"
@@ -84,14 +109,11 @@ def _meaning(name: str, value: Any, settings: Settings) -> Any:
     """Looks past spellings that give the same rows."""
     if name == "overlap" and value is None:
         return settings.usual_overlap
-    return sorted(value) if name in ("repeat", "weight") else value
+    return sorted(value, key=str) if name in ("repeat", "weight") and type(value) is list else value
 
 
 def _same_input(was: InputFile, shard: Shard) -> bool:
     if (was.name, was.size, was.source) != (shard.name, shard.size, shard.source):
         return False
-    untouched = shard.version and (was.url, was.version) == (
-        storage.shown(shard.url),
-        shard.version,
-    )
-    return bool(untouched) or file_checksum(shard.url) == was.checksum
+    listed = (was.url, was.version) == (storage.shown(shard.url), shard.version)
+    return (listed and shard.version_proves_content) or file_checksum(shard.url) == was.checksum

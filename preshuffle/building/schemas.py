@@ -22,6 +22,8 @@ _COLUMNS = {
     "block": pa.int64(),
     "start": pa.int64(),
     "held_out": pa.bool_(),
+    # How many records this one stands for, or 0 if it is not the first of a crowd.
+    "crowd": pa.int64(),
     # Positions among the schedule's sources, and in SPLITS.
     "source_number": pa.int16(),
     "split_number": pa.int8(),
@@ -46,6 +48,7 @@ def _schema(names: str) -> pa.Schema:
 # Stored with each block: a row for each record. One that was dropped before then has no tokens.
 INDEX = _schema("hash_high hash_low length file line source id dropped detail")
 NUMBERED = pa.schema([*INDEX, *_schema("document block start")])
+ROUTED = pa.schema([*NUMBERED, *_schema("crowd")])
 SELECTED = pa.schema([*NUMBERED, *_schema("copy held_out")])
 # A row for each pass of each document in a stream.
 KEYED = _schema("hash_high hash_low copy length document block start source_number key")

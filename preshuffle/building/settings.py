@@ -25,7 +25,10 @@ class WorkerSettings(Group):
     """How the job runs (none of these changes the result)."""
 
     workers: int | None = option(
-        None, "Processes on this machine. Default: all usable cores.", minimum=1, maximum=1024
+        None,
+        "The most processes on this machine. Default: all usable cores.",
+        minimum=1,
+        maximum=1024,
     )
     block_size: float | None = option(
         None,

@@ -53,8 +53,8 @@ def join_text_parts(folder: str, chunk: Chunk, parts: Iterable[TextPart]) -> Out
             write_batch_size=64,
         ) as parquet:
             for part in parts:
-                for batch in pa.ipc.open_stream(
-                    pa.py_buffer(read_checked(part.url, part.checksum))
-                ):
+                data = pa.py_buffer(read_checked(part.url, part.checksum))
+                alone = pa.ipc.IpcReadOptions(use_threads=False)
+                for batch in pa.ipc.open_stream(data, options=alone):
                     parquet.write_batch(batch.cast(TEXT_SCHEMA), row_group_size=len(batch))
     return OutputFile(path=chunk.text_path, size=writer.size, checksum=writer.checksum)

@@ -15,24 +15,18 @@ from preshuffle import storage
 from preshuffle.arrays import Ints, Tokens, conform, offsets
 from preshuffle.building import blocks
 from preshuffle.building.blocks import Block, StoredBlock
-from preshuffle.building.documents import (
-    ShardsRead,
-    input_position,
-    open_shard,
-    parse,
-    read_split_filter,
-)
+from preshuffle.building.documents import input_position, open_shard, parse, read_split_filter
 from preshuffle.building.job import TokenJob
 from preshuffle.building.pretokenized import index_pair
 from preshuffle.building.schemas import INDEX
 from preshuffle.errors import DataError
 from preshuffle.formats import documents
-from preshuffle.formats.hashing import content_hashes, sealed
-from preshuffle.reading.pairs import PairReader, TokenPiece, is_pair_file
+from preshuffle.formats.hashing import content_hashes, file_checksum, sealed
+from preshuffle.reading.pairs import PairReader, TokenPiece, holds_tokens, is_pair_file, partner
 from preshuffle.reading.shards import Shard
 from preshuffle.running.counts import Counts, add_up
 from preshuffle.running.run import Progress, read_checked
-from preshuffle.running.tasks import Reader, Task, scan_task
+from preshuffle.running.tasks import Reader, ShardsRead, Task, scan_task
 from preshuffle.tokenizing.encoder import load_encoder
 
 # Returns the kept documents' tokens end to end, and an index row for every record.
@@ -40,10 +34,14 @@ Tokenize = Callable[[Any, pa.Table], tuple[Tokens, pa.Table]]
 
 
 class Receipt(msgspec.Struct, frozen=True):
-    """Says that a task is finished, and what it read and stored. Blocks are by their number."""
+    """Says that a task is finished, and what it read and stored. Blocks are by their number.
+
+    `checksums` are those of its shards, and `indexes` of the .idx beside any .bin among them.
+    """
 
     blocks: dict[int, Block]
     checksums: list[str]
+    indexes: list[str]
     counts: Counts
 
 
@@ -86,8 +84,9 @@ def _wrap(job: TokenJob, ids: Tokens, counts: Ints) -> Tokens:
 def tokenize_task(job: TokenJob, task: Task, tokenize: Tokenize = tokenize_table) -> Iterator[Any]:
     """Reads, splits, filters and tokenizes a task into the store, unless an earlier run has."""
     url = storage.join(job.store, task.receipt_name)
-    if receipt := _find_receipt(job, url):
+    if receipt := _find_receipt(job, task, url):
         yield Progress("tokenize", done=task.size)
+        yield Counts(records_reused=receipt.counts.records_read)
     else:
         receipt = yield from _store_task(job, task, tokenize)
         storage.write(url, *sealed(msgspec.json.encode(receipt)))
@@ -96,18 +95,31 @@ def tokenize_task(job: TokenJob, task: Task, tokenize: Tokenize = tokenize_table
     yield from (ShardsRead(task.first_shard, receipt.checksums), receipt.counts)
 
 
-def _find_receipt(job: TokenJob, url: str) -> Receipt | None:
-    """Returns the receipt if it, and every file that it names, is there and undamaged."""
+def _find_receipt(job: TokenJob, task: Task, url: str) -> Receipt | None:
+    """Returns the receipt if it is of the very same content, and all that it names is undamaged."""
     try:
         receipt = msgspec.json.decode(read_checked(url), type=Receipt)
-    except DataError:
+    except (DataError, msgspec.DecodeError):
         return None
-    return receipt if all(blocks.is_whole(job, each) for each in receipt.blocks.values()) else None
+    same = len(receipt.checksums) == len(task.shards) and all(
+        shard.version_proves_content or file_checksum(shard.url) == was
+        for shard, was in zip(task.shards, receipt.checksums, strict=True)
+    )
+    same = same and receipt.indexes == _index_checksums(job, task)
+    return (
+        receipt if same and all(blocks.is_whole(job, b) for b in receipt.blocks.values()) else None
+    )
+
+
+def _index_checksums(job: TokenJob, task: Task) -> list[str]:
+    urls = (shard.url for shard in task.shards if is_pair_file(shard.url, job.settings))
+    return [file_checksum(partner(url)) for url in urls if holds_tokens(url)]
 
 
 def _store_task(job: TokenJob, task: Task, tokenize: Tokenize) -> Generator[Any, None, Receipt]:
     stored: dict[int, Block] = {}
     counts: list[Counts] = []
+    indexes = _index_checksums(job, task)
     portions = scan_task(task, functools.partial(_open, job), job.block_bytes)
     for number, of_block in itertools.groupby(portions, lambda portion: portion.block):
         encoded = []
@@ -123,12 +135,13 @@ def _store_task(job: TokenJob, task: Task, tokenize: Tokenize) -> Generator[Any,
                 job, f"{task.name}-{number}", encoded, in_store=True
             )
             counts = [add_up([*counts, *map(_count_dropped, encoded)])]
-    return Receipt(stored, portion.checksums, add_up(counts))
+    return Receipt(stored, portion.checksums, indexes, add_up(counts))
 
 
 def _open(job: TokenJob, shard: Shard) -> Reader:
-    paired = is_pair_file(shard.url, job.settings)
-    return PairReader(shard.url, shard.name, job.settings) if paired else open_shard(job, shard)
+    if is_pair_file(shard.url, job.settings):
+        return PairReader(shard.url, shard.name, job.settings, shard.listed)
+    return open_shard(job, shard)
 
 
 def _holds_tokens(piece: tuple[Shard, Any]) -> bool:

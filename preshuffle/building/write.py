@@ -49,11 +49,10 @@ def _join(
     job: DatasetRun, layout: Layout, number: int, parts: list[EncodedPart]
 ) -> Generator[Progress, None, WrittenChunk]:
     chunk = layout.chunk(number)
-    spans_path = provenance.spans_path(chunk)
     footer = encode_footer(layout, [group for part in parts for group in part.groups])
     with (
         stage(job, chunk.path) as rows,
-        stage(job, spans_path) as spans,
+        stage(job, chunk.spans_path) as spans,
         provenance.table_writer(spans, provenance.SPANS_SCHEMA) as add_spans,
     ):
         rows.write(MAGIC)
@@ -63,7 +62,7 @@ def _join(
             rows.write(data[part.spans_size :])
             yield Progress("write", done=len(part.groups))
         rows.write(footer)
-    files = [staged(chunk.path, rows, checksum(footer)), staged(spans_path, spans)]
+    files = [staged(chunk.path, rows, checksum(footer)), staged(chunk.spans_path, spans)]
     if texts := [part.text for part in parts if part.text]:
         files.append(join_text_parts(job.staging, chunk, texts))
     return WrittenChunk(

@@ -15,7 +15,7 @@ from preshuffle import storage
 from preshuffle.formats.hashing import checksum
 from preshuffle.formats.layout import DETOKENIZED_FOLDER, DOCUMENTS_FOLDER, FOLDERS
 from preshuffle.formats.manifest import Manifest
-from preshuffle.messages import inert
+from preshuffle.messages import as_line
 
 CARD = "README.md"
 _SEAL = "<!-- preshuffle rewrites this card until you edit it. {} -->\n"
@@ -87,7 +87,7 @@ def _paragraphs(manifest: Manifest) -> Iterator[str]:
         "after the checkpoint that has seen all of it."
     )
     yield _table(
-        ["Split", "Batches", "Rows in a batch", "Tokens in a row", "Tokens", "Epochs"],
+        ["Split", "Batches", "Rows in a batch", "Tokens in a row", "Tokens", "Passes"],
         (
             [
                 split,
@@ -95,7 +95,7 @@ def _paragraphs(manifest: Manifest) -> Iterator[str]:
                 f"{each.layout.batch_size:,}",
                 f"{'up to ' * each.layout.short_rows}{each.layout.row_length:,}",
                 f"{each.tokens:,}",
-                str(len(each.epoch_first_batches)),
+                f"{manifest.passes if split == 'train' else 1:.2f}",
             ]
             for split, each in manifest.splits.items()
         ),
@@ -109,7 +109,8 @@ def _paragraphs(manifest: Manifest) -> Iterator[str]:
     if manifest.has(DOCUMENTS_FOLDER):
         yield (
             "`documents/` says what became of every input record, and `spans/` which document "
-            "each token came from. `preshuffle show` and `preshuffle trace` read them."
+            "each token came from. A kept document may be in no row, so take membership labels "
+            "from `preshuffle.membership(path)` or from `spans/`."
         )
     yield from _origins(manifest)
 
@@ -159,7 +160,6 @@ def _code(text: str) -> str:
 
     Renderers disagree on an escaped bar, so a bar is spelled out like a control character.
     """
-    text = re.sub("[\n\t\u2028\u2029]", lambda found: ascii(found[0])[1:-1], inert(text))
-    text = text.replace("|", r"\x7c") or '""'
+    text = as_line(text).replace("\t", r"\t").replace("|", r"\x7c") or '""'
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

@@ -7,6 +7,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from preshuffle.formats.metadata import Count, Positive, TokenId
+
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, ...] = ("train", "validation")
 FOLDERS: dict[Split, str] = {"train": "data", "validation": "validation"}
@@ -16,6 +18,7 @@ DETOKENIZED_FOLDER = "detokenized"
 INDEX_MAPS_FOLDER = "idxmaps-npy"
 # Hidden, so that no reader of the dataset takes scratch files for data.
 SCRATCH_FOLDER = ".preshuffle"
+JOURNAL = "journal.json"
 # By folder, the names that a dataset uses or that a reader's glob would take for its files.
 OWN_PATH = {
     **dict.fromkeys(
@@ -29,6 +32,7 @@ DATASET_PATH = re.compile(
     r"(?:(?:data|detokenized)/train-|(?:validation|detokenized)/validation-|documents/|spans/[tv])"
     r"[0-9]{6,20}\.parquet|tokenizer/tokenizer\.(?:json|model)|idxmaps-npy/[^/\0]+_idx\.npy"
 )
+PUBLISHED_PATHS = f"{DATASET_PATH.pattern}|{re.escape(MANIFEST)}"
 TEXT_SCHEMA = pa.schema({"uid": pa.int64(), "batch_idx": pa.int64(), "text": pa.string()})
 
 
@@ -47,16 +51,22 @@ class Chunk(msgspec.Struct, frozen=True):
     def text_path(self) -> str:
         return f"{DETOKENIZED_FOLDER}/{self.path.rpartition('/')[2]}"
 
+    @property
+    def spans_path(self) -> str:
+        """t001000 for train-001000. With the whole word, `datasets` would take it for a chunk."""
+        split, _, rest = self.path.rpartition("/")[2].partition("-")
+        return f"{SPANS_FOLDER}/{split[0]}{rest}"
+
 
 class Layout(msgspec.Struct, frozen=True, kw_only=True):
     """The shape of one split."""
 
     split: Split
-    rows: int
-    row_length: int
-    batch_size: int
-    batches_per_chunk: int
-    highest_id: int
+    rows: Count
+    row_length: Positive
+    batch_size: Positive
+    batches_per_chunk: Positive
+    highest_id: TokenId
     short_rows: bool = False
 
     @property
@@ -71,6 +81,10 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     def schema(self) -> pa.Schema:
         tokens = pa.list_(pa.from_numpy_dtype(token_type(self.highest_id)))
         return pa.schema({"uid": pa.int64(), "batch_idx": pa.int64(), "token_ids": tokens})
+
+    @property
+    def row_lengths(self) -> range:
+        return range(1 if self.short_rows else self.row_length, self.row_length + 1)
 
     def uids(self, batches: range) -> range:
         size = self.batch_size

@@ -1,6 +1,10 @@
 """manifest.json: what a dataset was made from, what it holds, and the accounts in between."""
 
-from collections.abc import Iterable
+import codecs
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from typing import Any, Literal
 
@@ -8,7 +12,20 @@ import msgspec
 
 from preshuffle import storage
 from preshuffle.errors import DataError
+from preshuffle.formats import LARGEST_BATCH_TOKENS
+from preshuffle.formats import layout as names
 from preshuffle.formats.layout import MANIFEST, Layout, Split
+from preshuffle.formats.metadata import (
+    DAMAGE,
+    Count,
+    Hex,
+    Positive,
+    Share,
+    TokenId,
+    convert_checked,
+    with_checksum,
+)
+from preshuffle.messages import quoted
 
 EngineName = Literal["gigatoken", "tokie", "reference"]
 SENTENCEPIECE_FILE = "tokenizer.model"
@@ -23,82 +40,86 @@ class TokenizerSpec(msgspec.Struct, frozen=True):
     """The commit, for a tokenizer from the Hub."""
     file: str
     """tokenizer.json, or tokenizer.model for a SentencePiece model."""
-    hash: str
+    hash: Hex
     """xxh3-128 of the file's bytes, in hex."""
     engine: EngineName
-    highest_id: int
+    highest_id: TokenId
     """Added tokens included."""
-    prefix: tuple[int, ...]
+    prefix: tuple[TokenId, ...]
     """The ids put before each document."""
-    suffix: tuple[int, ...]
+    suffix: tuple[TokenId, ...]
     """The ids put after each document."""
     parse_special: bool
     """Whether a special token spelled out in a document becomes that token."""
-    eos_id: int | None
+    eos_id: TokenId | None
     """The tokenizer's own, like the three below, whatever `prefix` and `suffix` hold."""
-    bos_id: int | None
-    pad_id: int | None
-    mask_id: int | None
-    special_ids: tuple[int, ...]
+    bos_id: TokenId | None
+    pad_id: TokenId | None
+    mask_id: TokenId | None
+    special_ids: tuple[TokenId, ...]
 
 
 class InputFile(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     url: str
-    size: int
+    size: Count
     version: str
     source: str
-    checksum: str
+    checksum: Hex
 
 
 class OutputFile(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A file of the dataset. A chunk's footer, which holds a checksum per batch, has its own."""
 
     path: str
-    size: int
-    checksum: str
-    footer_checksum: str | None = None
+    size: Count
+    checksum: Hex
+    footer_checksum: Hex | None = None
 
 
 class SplitSummary(msgspec.Struct, frozen=True, kw_only=True):
     layout: Layout
-    batches: int
-    tokens: int
-    content_hash: str
-    epoch_first_batches: list[int]
+    batches: Count
+    tokens: Count
+    content_hash: Hex
+    epoch_first_batches: list[Count]
 
 
 class SourceSummary(msgspec.Struct, frozen=True, kw_only=True):
     """What a source had for training, and what the training rows took of it."""
 
-    documents: int
-    tokens: int
-    written: int
-    asked_share: float
-    achieved_share: float
-    passes: float
+    documents: Count
+    tokens: Count
+    written: Count
+    asked_share: Share
+    achieved_share: Share
+    passes: Share
 
 
 class DocumentAccounts(msgspec.Struct, frozen=True, kw_only=True):
-    records_read: int
-    split_off: int
-    kept: int
-    held_out: int
-    dropped: dict[str, int]
-    repaired: int
+    records_read: Count
+    split_off: Count
+    kept: Count
+    held_out: Count
+    dropped: dict[str, Count]
+    repaired: Count
+
+    @property
+    def listed(self) -> int:
+        """The number of documents, kept or not."""
+        return self.records_read + self.split_off
 
     def imbalances(self) -> list[str]:
-        went = self.kept + sum(self.dropped.values())
-        return _imbalances("documents", self.records_read + self.split_off, went)
+        return _imbalances("documents", self.listed, self.kept + sum(self.dropped.values()))
 
 
 class TokenAccounts(msgspec.Struct, frozen=True, kw_only=True):
-    tokens_in: int
-    repeated: int
-    overlap: int
-    written: int
-    left_over: int
-    cut_off: int
+    tokens_in: Count
+    repeated: Count
+    overlap: Count
+    written: Count
+    left_over: Count
+    cut_off: Count
 
     def imbalances(self) -> list[str]:
         went = self.written + self.left_over + self.cut_off
@@ -127,9 +148,9 @@ def _imbalances(name: str, came: int, went: int) -> list[str]:
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The contents of manifest.json. docs/format.md describes each field."""
 
-    format_version: int = FORMAT_VERSION
-    build_id: str
-    content_hash: str
+    format_version: Positive = FORMAT_VERSION
+    build_id: Hex
+    content_hash: Hex
     splits: dict[Split, SplitSummary]
     accounts: Accounts
     sources: dict[str, SourceSummary]
@@ -140,6 +161,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     files: list[OutputFile]
     inputs: list[InputFile]
     passed_over: list[str]
+    records_reused: Count = 0
+    checksum: Hex | None = None
+
+    @property
+    def passes(self) -> float:
+        """How often training goes through its documents, on average over their tokens."""
+        tokens = sum(source.tokens for source in self.sources.values())
+        return sum(each.passes * each.tokens for each in self.sources.values()) / (tokens or 1)
 
     def has(self, folder: str) -> bool:
         """Says whether the dataset has files in one of the folders that are optional."""
@@ -152,36 +181,30 @@ def versions(libraries: Iterable[str]) -> dict[str, str]:
     return {name: each.version for name, each in found.items() if each}
 
 
-class _Versioned(msgspec.Struct):
-    format_version: int
+def as_recorded(value: Any) -> Any:
+    """Returns `value` as a manifest holds it: with the bytes that are not UTF-8 spelled out."""
+    text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False)
+    return json.loads(re.sub("[\ud800-\udfff]", lambda byte: rf"\\u{ord(byte[0]):x}", text))
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
+    return msgspec.json.format(msgspec.json.encode(with_checksum(as_recorded(manifest)))) + b"\n"
 
 
 def find_manifest(dataset: str) -> Manifest | None:
-    """Returns the dataset's manifest, or None if it has none."""
+    """Returns the dataset's manifest, or None if it has none. What it returns has been checked."""
     url = storage.join(dataset, MANIFEST)
     try:
-        data = storage.read(url)
+        return convert_manifest(
+            msgspec.json.decode(storage.read(url).removeprefix(codecs.BOM_UTF8))
+        )
     except (FileNotFoundError, NotADirectoryError):
         return None
-    try:
-        version = msgspec.json.decode(data, type=_Versioned).format_version
-        if version > FORMAT_VERSION:
-            raise DataError(f"{url} has format version {version}; upgrade preshuffle to read it")
-        manifest = msgspec.json.decode(data, type=Manifest)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except DAMAGE as error:
         raise DataError(
-            f"{url} is damaged or is not a preshuffle manifest ({error}); restore it, or build "
-            "into another folder"
+            f"{storage.shown(url)} is damaged or is not a preshuffle manifest: {error}; restore "
+            "it, or build into another folder"
         ) from None
-    for file in manifest.files:
-        # These paths are read, and deleted by --overwrite.
-        if {"", ".", ".."} & set(file.path.split("/")):
-            raise DataError(f"{url} is damaged: it lists {file.path!r}, outside the dataset")
-    return manifest
 
 
 def read_manifest(dataset: str) -> Manifest:
@@ -192,3 +215,80 @@ def read_manifest(dataset: str) -> Manifest:
             "an interrupted build resumes when run again"
         )
     return manifest
+
+
+def convert_manifest(fields: Any) -> Manifest:
+    """Raises ValueError unless the decoded JSON is a manifest that a build can have written."""
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if not isinstance(version, int):
+        raise ValueError("it has no format_version")
+    if version > FORMAT_VERSION:
+        raise DataError(f"{MANIFEST} has format version {version}; upgrade preshuffle to read it")
+    manifest = convert_checked(fields, Manifest)
+    for problem in itertools.chain(_check_figures(manifest), _check_files(manifest)):
+        raise ValueError(problem)
+    return manifest
+
+
+def _check_figures(manifest: Manifest) -> Iterator[str]:
+    yield from manifest.accounts.imbalances()
+    if manifest.accounts.tokens.written != sum(split.tokens for split in manifest.splits.values()):
+        yield "the tokens written are not those of its splits"
+    train, spec = manifest.splits.get("train"), manifest.tokenizer
+    if train is None or manifest.content_hash != train.content_hash:
+        yield "its content_hash is not that of the train split"
+    elif not train.batches or train.layout.rows != train.batches * train.layout.batch_size:
+        yield f"{train.layout.rows:,} train rows are not {train.batches:,} whole batches"
+    for split, summary in manifest.splits.items():
+        layout = summary.layout
+        shortest, longest = layout.row_lengths[0], layout.row_lengths[-1]
+        if not (
+            (layout.split, layout.batches) == (split, summary.batches)
+            and layout.rows * shortest <= summary.tokens <= layout.rows * longest
+            and layout.batch_size * longest <= LARGEST_BATCH_TOKENS
+            and _asked_for(layout, manifest.settings)
+            and (spec is None or spec.highest_id == layout.highest_id)
+        ):
+            yield f"the layout of its {split} split does not fit its other figures"
+    if spec:
+        roles = {spec.eos_id, spec.bos_id, spec.pad_id, spec.mask_id} - {None}
+        highest = max([0, *spec.prefix, *spec.suffix, *spec.special_ids])
+        if highest > spec.highest_id or not roles <= set(spec.special_ids):
+            yield "it names a special token that its tokenizer lacks"
+
+
+def _asked_for(layout: Layout, settings: dict[str, Any]) -> bool:
+    packing, overlap = settings.get("packing", "concat"), settings.get("overlap")
+    overlap = int(packing != "truncate") if overlap is None else overlap
+    found = {"batch_size": layout.batch_size, "batches_per_chunk": layout.batches_per_chunk}
+    found["seq_length"] = layout.row_length - overlap if isinstance(overlap, int) else 0
+    same = all(settings.get(name) == value for name, value in found.items())
+    return same and layout.short_rows == (packing != "concat")
+
+
+def _check_files(manifest: Manifest) -> Iterator[str]:
+    """These paths are read, and deleted by --overwrite."""
+    listed = {file.path: file for file in manifest.files}
+    for path in (path for path in listed if not names.DATASET_PATH.fullmatch(path)):
+        yield f"it lists {quoted(path)}, which is outside the dataset or no file of one"
+    layouts = [summary.layout for summary in manifest.splits.values()]
+    if len(listed) < max(len(manifest.files), sum(layout.chunk_count for layout in layouts)):
+        yield "it lists a file twice, or too few"
+        return
+    chunks = [chunk for layout in layouts for chunk in layout.chunks()]
+    expected = {chunk.path for chunk in chunks}
+    if manifest.has(names.SPANS_FOLDER):
+        expected |= {chunk.spans_path for chunk in chunks}
+    if manifest.has(names.DETOKENIZED_FOLDER):
+        expected |= {chunk.text_path for chunk in chunks}
+    if spec := manifest.tokenizer:
+        expected.add(path := f"{names.TOKENIZER_FOLDER}/{spec.file}")
+        if path in listed and listed[path].checksum != spec.hash:
+            yield f"it gives {path} two checksums"
+        if manifest.has(names.SPANS_FOLDER) != manifest.has(names.DOCUMENTS_FOLDER):
+            yield "it lists only one of documents/ and spans/"
+    for path in sorted(expected - listed.keys()):
+        yield f"it does not list {quoted(path)}"
+    for path in sorted(listed.keys() - expected):
+        if not path.startswith((names.DOCUMENTS_FOLDER, names.INDEX_MAPS_FOLDER)):
+            yield f"it lists {path}, which does not fit its layout"

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from preshuffle.formats.hashing import ChecksumWriter
-from preshuffle.formats.layout import DOCUMENTS_FOLDER, SPANS_FOLDER, Chunk
+from preshuffle.formats.layout import DOCUMENTS_FOLDER
 
 # A row for each record read, and for each further document that it was split into.
 DOCUMENTS_SCHEMA = pa.schema(
@@ -44,15 +44,6 @@ _WORTH_STATISTICS = ["document", "split", "uid", "batch_idx", "hash_high"]
 
 def documents_path(partition: int) -> str:
     return f"{DOCUMENTS_FOLDER}/{partition:06}.parquet"
-
-
-def spans_path(chunk: Chunk) -> str:
-    """Names a chunk's spans: t001000 for train-001000, v000003 for validation-000003.
-
-    With the whole word, `datasets` would take them for part of that split.
-    """
-    split, _, rest = chunk.path.rpartition("/")[2].partition("-")
-    return f"{SPANS_FOLDER}/{split[0]}{rest}"
 
 
 @contextlib.contextmanager

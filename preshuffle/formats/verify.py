@@ -6,14 +6,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from preshuffle import storage
 from preshuffle.arrays import column, from_lists
-from preshuffle.errors import DataError
-from preshuffle.formats.hashing import add_hashes, file_checksum, rows_hash
-from preshuffle.formats.layout import DETOKENIZED_FOLDER, FOLDERS, MANIFEST, Chunk, Layout
+from preshuffle.errors import DataError, DataErrors
+from preshuffle.formats.hashing import add_hashes, checksum, file_checksum, rows_hash
+from preshuffle.formats.journal import find_journal
+from preshuffle.formats.layout import (
+    FOLDERS,
+    JOURNAL,
+    MANIFEST,
+    OWN_PATH,
+    PUBLISHED_PATHS,
+    SCRATCH_FOLDER,
+    Chunk,
+    Layout,
+)
 from preshuffle.formats.manifest import Manifest, OutputFile, SplitSummary, read_manifest
+from preshuffle.formats.parquet import ParquetFile
 
 _MOST_PROBLEMS_SHOWN = 20
 
@@ -26,6 +36,7 @@ def verify(dataset: str | os.PathLike[str]) -> Manifest:
     with a line for each damaged file.
     """
     root = storage.absolute(os.fspath(dataset))
+    find_journal(storage.join(root, SCRATCH_FOLDER, JOURNAL), PUBLISHED_PATHS)
     manifest = read_manifest(root)
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         faults = threads.map(lambda file: _check_file(root, file), manifest.files)
@@ -34,11 +45,10 @@ def verify(dataset: str | os.PathLike[str]) -> Manifest:
         for summary in manifest.splits.values():
             problems |= dict(_check_rows(root, summary, problems, threads))
     lines = [f"{path}: {fault}" for path, fault in problems.items()]
-    lines += [f"{MANIFEST}: {fault}" for fault in _check_totals(manifest)]
     if len(lines) > _MOST_PROBLEMS_SHOWN:
         lines[_MOST_PROBLEMS_SHOWN:] = [f"and {len(lines) - _MOST_PROBLEMS_SHOWN} more"]
     if lines:
-        raise DataError("\n".join(lines))
+        raise DataErrors(lines)
     return manifest
 
 
@@ -53,21 +63,19 @@ def _check_file(root: str, file: OutputFile) -> str | None:
         return f"has {size:,} bytes, not {file.size:,}; {remedy}"
     if file_checksum(url) != file.checksum:
         return f"does not match its checksum; {remedy}"
+    if file.footer_checksum or file.path.partition("/")[0] in FOLDERS.values():
+        length = 8 + int.from_bytes(storage.read(url, max(0, size - 8), size)[:4], "little")
+        if checksum(storage.read(url, max(0, size - length), size)) != file.footer_checksum:
+            return f"does not match its footer_checksum; {remedy}"
     return None
 
 
 def _check_names(root: str, manifest: Manifest) -> Iterator[tuple[str, str]]:
-    chunks = [chunk for split in manifest.splits.values() for chunk in split.layout.chunks()]
-    expected, folders = {chunk.path for chunk in chunks}, list(FOLDERS.values())
-    if manifest.has(DETOKENIZED_FOLDER):
-        expected |= {chunk.text_path for chunk in chunks}
-        folders.append(DETOKENIZED_FOLDER)
-    for path in sorted(expected - {file.path for file in manifest.files}):
-        yield path, "belongs to the dataset, but the manifest does not list it"
-    for folder in folders:
+    listed = {file.path for file in manifest.files}
+    for folder in (f for f in OWN_PATH if f in FOLDERS.values() or manifest.has(f)):
         for name in sorted(storage.sizes(storage.join(root, folder))):
-            if name.endswith(".parquet") and f"{folder}/{name}" not in expected:
-                yield f"{folder}/{name}", "is no chunk of this dataset, yet a glob would read it"
+            if name.endswith(".parquet") and f"{folder}/{name}" not in listed:
+                yield f"{folder}/{name}", "is no file of this dataset, yet a glob would read it"
 
 
 def _check_rows(
@@ -92,7 +100,7 @@ def _check_rows(
 
 def _scan_chunk(root: str, layout: Layout, chunk: Chunk) -> list[tuple[int, str]]:
     with storage.open_read(storage.join(root, chunk.path)) as file:
-        parquet = pq.ParquetFile(file)
+        parquet = ParquetFile(file)
         if not parquet.schema_arrow.equals(layout.schema):
             found = ", ".join(f"{field.name} {field.type}" for field in parquet.schema_arrow)
             raise DataError(f"has the wrong schema ({found})")
@@ -101,7 +109,7 @@ def _scan_chunk(root: str, layout: Layout, chunk: Chunk) -> list[tuple[int, str]
                 f"has {parquet.num_row_groups} row groups for {len(chunk.batches)} batches"
             )
         return [
-            _scan_batch(layout, batch, parquet.read_row_group(group, use_threads=False))
+            _scan_batch(layout, batch, parquet.group(group))
             for group, batch in enumerate(chunk.batches)
         ]
 
@@ -114,7 +122,7 @@ def _scan_batch(layout: Layout, batch: int, table: pa.Table) -> tuple[int, str]:
     if np.any(column(table, "batch_idx") != batch):
         raise DataError(f"batch {batch} has a row with another batch_idx")
     tokens, lengths = from_lists(table["token_ids"])
-    shortest = 1 if layout.short_rows else layout.row_length
+    shortest = layout.row_lengths[0]
     if wrong := np.flatnonzero((lengths < shortest) | (lengths > layout.row_length)).tolist():
         raise DataError(
             f"uid {uids[wrong[0]]} has {lengths[wrong[0]]} tokens, not {layout.row_length}"
@@ -122,14 +130,3 @@ def _scan_batch(layout: Layout, batch: int, table: pa.Table) -> tuple[int, str]:
     if tokens.min() < 0 or tokens.max() > layout.highest_id:
         raise DataError(f"batch {batch} has a token id outside 0 to {layout.highest_id}")
     return len(tokens), rows_hash(uids.start, tokens, lengths)
-
-
-def _check_totals(manifest: Manifest) -> Iterator[str]:
-    yield from manifest.accounts.imbalances()
-    if manifest.accounts.tokens.written != sum(split.tokens for split in manifest.splits.values()):
-        yield "the tokens written are not those of its splits"
-    train = manifest.splits.get("train")
-    if train is None or manifest.content_hash != train.content_hash:
-        yield "its content_hash is not that of the train split"
-    elif train.layout.rows != train.batches * train.layout.batch_size:
-        yield f"{train.layout.rows:,} train rows are not {train.batches:,} whole batches"

@@ -7,10 +7,15 @@ from collections.abc import Iterator
 from preshuffle import storage
 from preshuffle.building.texts import TextPart, join_text_parts, write_text_part
 from preshuffle.formats.hashing import file_checksum
-from preshuffle.formats.layout import Chunk
+from preshuffle.formats.layout import DETOKENIZED_FOLDER, Chunk
 from preshuffle.formats.manifest import Manifest, OutputFile, read_manifest
 from preshuffle.inspecting.sweep import BatchRange, batch_ranges, choose_workers, sweep
-from preshuffle.running.datasets import DatasetOutput, extension, refuse_foreign_files
+from preshuffle.running.datasets import (
+    DatasetOutput,
+    extension,
+    refuse_foreign_files,
+    refuse_unusable,
+)
 from preshuffle.running.output import lock, publish
 from preshuffle.running.run import begin, new_run, tidy
 from preshuffle.tokenizing.decoder import dataset_decoder
@@ -25,6 +30,7 @@ def detokenize(root: str, workers: int | None = None) -> tuple[Manifest, int]:
         stack.callback(tidy, run)
         manifest = read_manifest(root)
         refuse_foreign_files(root, manifest)
+        refuse_unusable(root, [DETOKENIZED_FOLDER])
         begin(run)
         if files := list(_stage(root, manifest, run.staging, choose_workers(manifest, workers))):
             publish(run.output, extension(run, manifest, files))

@@ -101,7 +101,7 @@ def source_mix(provenance: Provenance, manifest: Manifest) -> list[Mix]:
     if not provenance.exists:
         return []
     names, counts = largest_sources(manifest), manifest.accounts.documents
-    source_of = np.zeros(counts.records_read + counts.split_off, np.uint8)
+    source_of = np.zeros(counts.listed, np.uint8)
     for table in provenance.scan(DOCUMENTS_FOLDER, ["document", "source"]):
         ranks = pc.index_in(table["source"], pa.array(names, pa.string())).fill_null(len(names))
         source_of[column(table, "document")] = ranks.to_numpy()
@@ -124,6 +124,8 @@ def write_report(root: str, manifest: Manifest, url: str, samples: int) -> None:
     storage.check_writable(os.path.dirname(storage.absolute(url)))
     if storage.exists(url) and storage.read(url, 0, len(_START)) != _START:
         raise UsageError(f"{storage.shown(url)} exists and is no report; choose another --output")
+    if storage.is_local(url):
+        storage.remove_abandoned(os.path.dirname(storage.absolute(url)))
     storage.write(url, render_report(root, manifest, samples).encode())
 
 

@@ -40,7 +40,7 @@ class BatchRange:
 
 def choose_workers(manifest: Manifest, asked: int | None) -> int:
     worth_starting = 1 + manifest.accounts.tokens.written // _TOKENS_WORTH_A_PROCESS
-    return asked or min(usable_cores(), worth_starting)
+    return min(asked, max(2, worth_starting)) if asked else min(usable_cores(), worth_starting)
 
 
 def batch_ranges(root: str, manifest: Manifest, workers: int) -> list[BatchRange]:

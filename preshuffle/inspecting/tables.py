@@ -1,19 +1,22 @@
-"""Reads `documents/` and `spans/`, a row group at a time."""
+"""Reads `documents/` and `spans/`, a file at a time, and each only if its checksum holds."""
 
-import contextlib
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from preshuffle import storage
 from preshuffle.errors import DataError
+from preshuffle.formats.hashing import checksum
 from preshuffle.formats.layout import DOCUMENTS_FOLDER, SPANS_FOLDER, Split
 from preshuffle.formats.manifest import Manifest
-from preshuffle.formats.provenance import spans_path
+from preshuffle.formats.parquet import ParquetFile, on_bad_bytes
+from preshuffle.formats.provenance import DOCUMENTS_SCHEMA, SPANS_SCHEMA
+
+_SCHEMAS = {DOCUMENTS_FOLDER: DOCUMENTS_SCHEMA, SPANS_FOLDER: SPANS_SCHEMA}
 
 
 class Document(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,7 +53,16 @@ class Provenance:
     def __init__(self, root: str, manifest: Manifest) -> None:
         self._root = root
         self._manifest = manifest
+        self._files = {file.path: file for file in manifest.files}
         self.exists = manifest.has(DOCUMENTS_FOLDER) and manifest.has(SPANS_FOLDER)
+
+    def required(self) -> "Provenance":
+        if not self.exists:
+            raise DataError(
+                f"{storage.shown(self._root)} has no documents/ and spans/ tables, so it does not "
+                "know where its tokens came from; `preshuffle find` can search its rows"
+            )
+        return self
 
     def documents(self, **wanted: Collection[Any]) -> list[Document]:
         """Returns, in input order, the documents that have a wanted value in each named column."""
@@ -69,47 +81,49 @@ class Provenance:
         """Returns the spans that make up these rows, in order."""
         layout = self._manifest.splits[split].layout
         chunks = {uid // layout.batch_size // layout.batches_per_chunk for uid in uids}
-        paths = [spans_path(layout.chunk(number)) for number in sorted(chunks) if self.exists]
+        paths = [layout.chunk(number).spans_path for number in sorted(chunks) if self.exists]
         return [Span(**row) for row in self._select(paths, {"uid": uids})]
 
-    def scan(self, folder: str, columns: Sequence[str]) -> Iterator[pa.Table]:
+    def scan(self, folder: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Yields some columns of a whole table."""
-        for path in self._paths(folder):
-            with self._open(path) as parquet:
-                for group in range(parquet.num_row_groups):
-                    yield parquet.read_row_group(group, columns)
+        for parquet in self._open(self._paths(folder)):
+            yield from (parquet.group(n, columns) for n in range(parquet.num_row_groups))
 
     def _paths(self, folder: str) -> list[str]:
-        return [file.path for file in self._manifest.files if file.path.startswith(f"{folder}/")]
+        return [path for path in self._files if path.startswith(f"{folder}/") and self.exists]
 
     def _select(
         self, paths: Sequence[str], wanted: dict[str, Collection[Any]]
     ) -> Iterator[dict[str, Any]]:
-        for path in paths if all(wanted.values()) else []:
-            with self._open(path) as parquet:
-                schema = parquet.schema_arrow
-                sets = {n: pa.array(list(v), schema.field(n).type) for n, v in wanted.items()}
-                for group in range(parquet.num_row_groups):
-                    if (matches := _matches(parquet, group, sets)) is not None:
-                        yield from parquet.read_row_group(group).filter(matches).to_pylist()
+        for parquet in self._open(paths if all(wanted.values()) else []):
+            schema = parquet.schema_arrow
+            sets = {n: pa.array(list(v), schema.field(n).type) for n, v in wanted.items()}
+            for group in range(parquet.num_row_groups):
+                if (matches := _matches(parquet, group, sets)) is not None:
+                    yield from parquet.group(group).filter(matches).to_pylist()
 
-    @contextlib.contextmanager
-    def _open(self, path: str) -> Iterator[pq.ParquetFile]:
-        url = storage.join(self._root, path)
-        with storage.open_read(url) as file:
-            try:
-                yield pq.ParquetFile(file)
-            except (pa.ArrowException, OSError) as error:
-                # Arrow reports bad bytes as an OSError without a number.
-                if getattr(error, "errno", None):
-                    raise
-                raise DataError(
-                    f"{storage.shown(url)} is damaged ({str(error).splitlines()[0]}); "
-                    "run `preshuffle verify`"
-                ) from None
+    def _open(self, paths: Sequence[str]) -> Iterator[ParquetFile]:
+        rows, counts = 0, self._manifest.accounts.documents
+        for path in paths:
+            file, damaged = self._files[path], functools.partial(self._damaged, path)
+            data = storage.read(storage.join(self._root, path))
+            if checksum(data) != file.checksum:
+                raise damaged("it does not match its checksum")
+            with on_bad_bytes(damaged):
+                parquet = ParquetFile(pa.BufferReader(data))
+            if not parquet.schema_arrow.equals(_SCHEMAS[path.partition("/")[0]]):
+                raise damaged("it has other columns")
+            rows += parquet.metadata.num_rows
+            yield parquet
+        if paths and paths == self._paths(DOCUMENTS_FOLDER) and rows != counts.listed:
+            raise self._damaged(DOCUMENTS_FOLDER, f"it has {rows:,} of {counts.listed:,} rows")
+
+    def _damaged(self, path: str, cause: str) -> DataError:
+        url = storage.shown(storage.join(self._root, path))
+        return DataError(f"{url} is damaged ({cause}); run `preshuffle verify`")
 
 
-def _matches(parquet: pq.ParquetFile, group: int, sets: dict[str, pa.Array]) -> Any:
+def _matches(parquet: ParquetFile, group: int, sets: dict[str, pa.Array]) -> Any:
     """Marks the wanted rows of a row group, or returns None once it is clear that there is none."""
     matches = pa.scalar(True)
     for name, values in sets.items():
@@ -119,7 +133,7 @@ def _matches(parquet: pq.ParquetFile, group: int, sets: dict[str, pa.Array]) -> 
             bounds = pc.min_max(values).as_py()
             if bounds["max"] < known.min or bounds["min"] > known.max:
                 return None
-        matches = pc.and_(matches, pc.is_in(parquet.read_row_group(group, [name])[name], values))
+        matches = pc.and_(matches, pc.is_in(parquet.group(group, [name])[name], values))
         if not pc.any(matches).as_py():
             return None
     return matches

@@ -5,9 +5,9 @@ from collections import defaultdict
 import msgspec
 
 from preshuffle import storage
-from preshuffle.errors import DataError, UsageError
+from preshuffle.errors import UsageError
 from preshuffle.formats.hashing import checksum
-from preshuffle.formats.manifest import Manifest
+from preshuffle.formats.manifest import Manifest, as_recorded
 from preshuffle.inspecting.tables import Document, Provenance, Span
 
 _MOST_NAMES = 5
@@ -28,12 +28,7 @@ class Tracer:
 
     def __init__(self, root: str, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._provenance = Provenance(root, manifest)
-        if not self._provenance.exists:
-            raise DataError(
-                f"{storage.shown(root)} has no documents/ and spans/ tables, so it does not know "
-                "where its tokens came from; `preshuffle find` can search its rows"
-            )
+        self._provenance = Provenance(root, manifest).required()
 
     def by_id(self, value: str) -> list[Trace]:
         if not self._manifest.settings.get("id_field"):
@@ -55,7 +50,8 @@ class Tracer:
 
     def _shard(self, file: str) -> str:
         """Takes a shard's name, its path or URL, or an end of that which fits no other shard."""
-        inputs, url = self._manifest.inputs, storage.shown(storage.absolute(file))
+        inputs = self._manifest.inputs
+        file, url = as_recorded([file, storage.shown(storage.absolute(file))])
         names = (
             [each.name for each in inputs if each.name == file]
             or [each.name for each in inputs if each.url == url]

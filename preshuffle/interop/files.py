@@ -8,11 +8,13 @@ import msgspec
 
 from preshuffle import storage
 from preshuffle.errors import DataError
+from preshuffle.formats.journal import Journal
 from preshuffle.formats.manifest import require_balance
 from preshuffle.formats.megatron import strip_suffix
+from preshuffle.formats.metadata import from_json, to_json
 from preshuffle.reading.shards import Listing
 from preshuffle.running.counts import Counts, add_up
-from preshuffle.running.output import Journal, refuse_existing, remove_empty
+from preshuffle.running.output import refuse_existing, remove_empty
 from preshuffle.running.run import Run, conclude
 
 
@@ -70,7 +72,7 @@ def publish_files(
         paths, obsolete = stage()
         refuse_existing((storage.join(run.output.folder, path) for path in paths), replace)
         last = run.output.result_path(run.run_id)
-        storage.write(storage.join(run.staging, last), msgspec.json.encode(result))
+        storage.write(storage.join(run.staging, last), to_json(result))
         indexes = dict.fromkeys(filter(re.compile(r"index\.json|.*\.idx").fullmatch, paths))
         return Journal(
             run_id=run.run_id,
@@ -85,7 +87,7 @@ def publish_files(
 def take_result(run: Run) -> Result:
     """Returns the result of a finished run, and removes the last of its scratch files."""
     url = storage.join(run.output.folder, run.output.result_path(run.run_id))
-    result = msgspec.json.decode(storage.read(url), type=Result)
+    result = from_json(storage.read(url), Result)
     storage.remove(url)
     remove_empty(url.rpartition("/")[0], up_to=run.output.folder)
     return result

@@ -11,6 +11,7 @@ import numpy as np
 
 from preshuffle import storage
 from preshuffle.errors import DataError, UsageError
+from preshuffle.formats.journal import Journal
 from preshuffle.formats.megatron import (
     MAX_LENGTH,
     Impl,
@@ -22,7 +23,7 @@ from preshuffle.formats.megatron import (
     write_index,
 )
 from preshuffle.interop.settings import MergeSettings, pair_output
-from preshuffle.running.output import Journal, lock, publish, refuse_existing
+from preshuffle.running.output import lock, publish, refuse_existing
 from preshuffle.running.run import begin, new_run, tidy
 
 _SUFFIXES = (".bin", ".idx")
@@ -161,7 +162,7 @@ def _documents(pairs: Sequence[CheckedPair]) -> Iterator[Integers]:
 
 def _append(pair: CheckedPair, target: IO[bytes], local_target: bool) -> None:
     url, copied = with_suffix(pair.prefix, ".bin"), 0
-    with storage.open_read(url) as source:
+    with storage.unchanged(url), storage.open_read(url) as source:
         if local_target and storage.is_local(url):
             target.flush()
             copied = _copy_in_kernel(source.fileno(), target.fileno())

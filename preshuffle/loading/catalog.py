@@ -34,6 +34,7 @@ class Catalog(msgspec.Struct, frozen=True):
     chunks: list[ListedChunk]
     batch_size: int
     uid_shift: int = 0
+    row_lengths: range = range(2**31)
 
     @property
     def places(self) -> range:
@@ -51,12 +52,10 @@ def from_manifest(url: str, split: Split, manifest: Manifest) -> Catalog:
     files = {file.path: file for file in manifest.files}
     chunks = []
     for chunk in layout.chunks():
-        if (listed := files.get(chunk.path)) is None:
-            place = storage.shown(storage.join(url, MANIFEST))
-            raise DataError(f"{place} is damaged: it does not list {chunk.path}; copy it again")
+        listed = files[chunk.path]
         file = ChunkFile(storage.join(url, chunk.path), listed.size, listed.checksum)
         chunks.append(ListedChunk(file, chunk.uids, listed.footer_checksum))
-    return Catalog(chunks, layout.batch_size)
+    return Catalog(chunks, layout.batch_size, row_lengths=layout.row_lengths)
 
 
 def from_bare_folder(url: str, split: Split, fetcher: Fetcher) -> Catalog:

@@ -1,13 +1,11 @@
 """Reads single row groups of a chunk, fetching only the footer and their own bytes."""
 
-import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from preshuffle import storage
 from preshuffle.arrays import Ints, column, offsets
@@ -15,6 +13,7 @@ from preshuffle.errors import DataError
 from preshuffle.formats import decoder
 from preshuffle.formats.encoder import CREATED_BY, MAGIC, ROW_GROUP_CHECKSUMS
 from preshuffle.formats.layout import token_type
+from preshuffle.formats.parquet import ParquetFile, on_bad_bytes
 from preshuffle.loading.fetching import ChunkFile, Fetcher
 from preshuffle.loading.rows import Rows
 from preshuffle.storage.store import Reader
@@ -35,8 +34,8 @@ class OpenChunk:
         if tail[4:] != MAGIC or start < len(MAGIC):
             raise DataError(f"{self.name} is damaged or is not Parquet; copy it again")
         footer = fetcher.read(file, start, file.size, footer_checksum)
-        with self._decoding():
-            self._metadata = metadata = pq.read_metadata(pa.BufferReader(footer))
+        with on_bad_bytes(self._damaged):
+            self._metadata = metadata = ParquetFile(pa.BufferReader(footer)).metadata
             self._token_type = self._check_columns(metadata.schema.to_arrow_schema())
         counts = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
         self.starts = offsets(np.array(counts, np.int64))
@@ -66,10 +65,9 @@ class OpenChunk:
     def read(self, group: int, columns: Sequence[str]) -> pa.Table:
         """Returns columns of a row group, whichever tool wrote it."""
         start, data = self._fetch(group, columns)
-        with self._decoding():
+        with on_bad_bytes(self._damaged):
             source = _Excerpt(data, start, self._file.size)
-            file = pq.ParquetFile(source, metadata=self._metadata, pre_buffer=False)
-            table = file.read_row_group(group, list(columns), use_threads=False)
+            table = ParquetFile(source, metadata=self._metadata).group(group, columns)
         if any(each.null_count for each in table.columns):
             raise self._nulls(group)
         return table
@@ -100,14 +98,8 @@ class OpenChunk:
                 )
         return types[TOKENS]
 
-    @contextlib.contextmanager
-    def _decoding(self) -> Iterator[None]:
-        try:
-            yield
-        except MemoryError:
-            raise
-        except (pa.ArrowException, OSError) as error:
-            raise DataError(f"{self.name} is damaged ({error}); copy it again") from None
+    def _damaged(self, cause: object) -> DataError:
+        return DataError(f"{self.name} is damaged ({cause}); copy it again")
 
 
 class _Excerpt(Reader):

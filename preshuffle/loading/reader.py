@@ -117,6 +117,10 @@ class RowReader:
                     f"{chunk.name} has {name} {found[row]} where {expected[row]} is due; chunks "
                     "must hold consecutive uids, in order, in whole batches of one size"
                 )
+        for length in (int(rows.lengths.min()), int(rows.lengths.max())):
+            if length not in self.catalog.row_lengths:
+                problem = f"a row of {length:,} tokens, which the manifest rules out"
+                raise DataError(f"{chunk.name} has {problem}; copy the dataset again")
         return rows
 
 

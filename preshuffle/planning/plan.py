@@ -45,6 +45,10 @@ class Plan:
     whole_tokens: int
     tokens: int
 
+    @property
+    def document_length(self) -> float:
+        return self.tokens / max(1, sum(placed.stream.documents for placed in self.streams))
+
 
 def lay_out(
     documents: pa.Table, stream: Stream, settings: RecipeSettings, suffix: int
@@ -161,9 +165,12 @@ class Parts:
         return layout, layout.chunk(number).batches[first : first + self.batches_per_part]
 
 
-def plan_parts(layouts: Mapping[Split, Layout], part_tokens: int, fewest: int) -> Parts:
+def plan_parts(
+    layouts: Mapping[Split, Layout], part_tokens: int, document_length: float, fewest: int
+) -> Parts:
     """Makes parts of up to `part_tokens`, smaller if that gives `fewest`; a batch is never cut."""
     shape = layouts["train"]
-    # A row costs about as much memory in its spans as 64 tokens do.
-    by_size = part_tokens // (shape.batch_size * max(shape.row_length, 64))
+    # A span costs about as much memory as 64 tokens do.
+    spans = 1 + int(shape.row_length / document_length)
+    by_size = part_tokens // (shape.batch_size * max(shape.row_length, 64 * spans))
     return Parts(layouts, max(1, min(by_size, shape.batches // fewest)))

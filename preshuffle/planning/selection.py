@@ -4,28 +4,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preshuffle.arrays import Ints, column, expand, run_starts, with_columns
+from preshuffle.arrays import Ints, column, offsets, run_starts, with_columns
 from preshuffle.formats.documents import drop, is_kept
 from preshuffle.formats.order import keyed, salt
 from preshuffle.planning.settings import RecipeSettings
 
 
 def select(index: pa.Table, settings: RecipeSettings, special_tokens: int) -> pa.Table:
-    """Returns every record of `index`, which must hold all copies of each of its texts.
-
-    More are `dropped`, and each has its `copy` number and says whether it is `held_out`.
-    """
+    """Takes records with their `copy` number. Drops more, and says whether each is `held_out`."""
     # A document from a .bin need not have the special tokens.
     own_tokens = np.maximum(column(index, "length") - special_tokens, 0)
     index = drop(index, own_tokens < settings.min_doc_tokens, "too_few_tokens")
     if settings.max_doc_tokens is not None:
         index = drop(index, own_tokens > settings.max_doc_tokens, "too_many_tokens")
-    copies = _copy_numbers(index)
     if settings.dedup == "exact":
-        index = drop(index, copies > 0, "duplicate")
+        index = drop(index, column(index, "copy") > 0, "duplicate")
     draws = keyed(salt("validation"), column(index, "hash_high"), column(index, "hash_low"))
     held_out = draws >> np.uint64(11) < int(settings.validation_fraction * 2**53)
-    return with_columns(index, copy=copies, held_out=held_out)
+    return with_columns(index, held_out=held_out)
 
 
 def source_numbers(index: pa.Table, names: list[str]) -> Ints:
@@ -39,11 +35,12 @@ def source_names(index: pa.Table) -> list[str]:
     return sorted(pc.unique(index["source"]).to_pylist())
 
 
-def _copy_numbers(index: pa.Table) -> Ints:
+def copy_numbers(index: pa.Table, sizes: Ints | None = None) -> Ints:
     """Numbers the kept copies of each text 0, 1, 2..., so that each gets a key of its own.
 
     Copies go by the name of their source. Within a source they are interchangeable, so the rows do
-    not depend on the input order that decides between them.
+    not depend on the input order that decides between them. `index` must hold all copies of each of
+    its texts, but a record may stand for as many as `sizes` says.
     """
     sources = source_numbers(index, source_names(index))
     high, low, kept = column(index, "hash_high"), column(index, "hash_low"), is_kept(index)
@@ -54,5 +51,7 @@ def _copy_numbers(index: pa.Table) -> Ints:
     keys = [values[shared] for values in (column(index, "document"), sources, low, high)]
     shared = shared[np.lexsort(keys)]
     copies = np.zeros(len(index), np.int64)
-    copies[shared] = expand(np.diff(run_starts(high[shared], low[shared])))[1]
+    before = offsets(np.ones_like(shared) if sizes is None else sizes[shared])
+    starts = run_starts(high[shared], low[shared])
+    copies[shared] = before[:-1] - np.repeat(before[starts[:-1]], np.diff(starts))
     return copies

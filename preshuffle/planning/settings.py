@@ -6,10 +6,9 @@ from fractions import Fraction
 from typing import Literal
 
 from preshuffle.errors import UsageError
+from preshuffle.formats import LARGEST_BATCH_TOKENS
 from preshuffle.options import Group, option
 
-# A batch is one row group, which readers hold in memory and index with 32 bits.
-LARGEST_BATCH_TOKENS = 2**28
 MOST_PASSES = 100_000
 
 

@@ -19,6 +19,7 @@ from preshuffle.reading.records import (
     bad_bytes,
     in_pieces,
     no_field,
+    too_many_values,
 )
 from preshuffle.reading.streams import line_runs
 
@@ -73,18 +74,21 @@ def _check_header(line: int, header: list[str], request: ReadRequest) -> None:
 
 def _rows(steps: Iterator[bytes], request: ReadRequest, usual: str) -> Iterator[Row]:
     """Yields the rows that are not blank lines, each with the line where it begins."""
-    limit = request.read.max_record_size
+    limit, most = request.read.max_record_size, request.read.most_values
     # The csv module has one limit for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), limit))
     start, size = 1, 0
 
     def read_lines() -> Iterator[str]:
         nonlocal size
-        for _, run in line_runs(steps, request):
-            for data in run.splitlines(keepends=True):
+        for run in line_runs(steps, request):
+            for data in run.data.splitlines(keepends=True):
                 size += len(data)
                 if size > limit + 1:
                     raise too_long(request.name, start, limit, "close its quote, or ")
+                if len(data) > most and _count_cells(data, most) > most:
+                    problem = too_many_values(request.read).args[0]
+                    raise error_at(request.name, start, f"{problem}; raise --max-record-size")
                 yield data.decode("utf-8", "surrogateescape")
 
     lines = read_lines()
@@ -114,6 +118,11 @@ def _rows(steps: Iterator[bytes], request: ReadRequest, usual: str) -> Iterator[
     except csv.Error as error:
         # Even when bad records are skipped: a stray quote may have swallowed any number of rows.
         raise error_at(request.name, start, f"invalid quoting ({error}); {_QUOTING}") from None
+
+
+def _count_cells(line: bytes, most: int) -> int:
+    """Counts the delimiters outside quotes, well enough to tell whether they are over `most`."""
+    return max(map(re.sub(rb'"[^"]*"', b"", line, count=most).count, b",;\t|"))
 
 
 def _delimiter(header: str, request: ReadRequest, usual: str) -> str:

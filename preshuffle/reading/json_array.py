@@ -4,17 +4,11 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
-
 from preshuffle.messages import error_at, too_long
 from preshuffle.reading import jsonl
+from preshuffle.reading.json_scanning import Scanner
 from preshuffle.reading.records import PIECE_SIZE, Piece, ReadRequest, in_pieces
 from preshuffle.reading.streams import count_newlines
-
-_MARKS = np.zeros(256, bool)
-_MARKS[list(b'"[]{},')] = True
-_DEPTH_CHANGE = np.zeros(256, np.int8)
-_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 
 
 def pieces(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Piece]:
@@ -34,7 +28,7 @@ def _array_pieces(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Piec
 
 def _elements(steps: Iterator[bytes], request: ReadRequest) -> Iterator[tuple[int, bytes]]:
     """Yields each element, unparsed, with the line where it begins. Arrays may follow arrays."""
-    scanner = _Scanner()
+    scanner = Scanner()
     limit = request.read.max_record_size
     held, line, inside = bytearray(), 1, False
 
@@ -64,32 +58,3 @@ def _elements(steps: Iterator[bytes], request: ReadRequest) -> Iterator[tuple[in
         raise error_at(request.name, first_line(), problem)
     if held.strip():
         raise error_at(request.name, first_line(), "invalid JSON (text after the array); remove it")
-
-
-class _Scanner:
-    """Finds an array's own brackets and commas, one step of bytes after another.
-
-    In `[{"a": "x,]"}, 2]` they are at 0, 13 and 16: the others are in a string or deeper.
-    """
-
-    def __init__(self) -> None:
-        self._escaped = False
-        self._quotes = 0
-        self._depth = 0
-
-    def delimiters(self, data: bytes) -> list[int]:
-        if not data:
-            return []
-        # With the escapes blanked out, every quote that is left opens or closes a string.
-        plain = b"_" + data[1:] if self._escaped else data
-        plain = plain.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        self._escaped = plain.endswith(b"\\")
-        codes = np.frombuffer(plain, np.uint8)
-        at = np.flatnonzero(_MARKS[codes])
-        is_quote = codes[at] == ord('"')
-        at = at[~is_quote & ((self._quotes + np.cumsum(is_quote)) % 2 == 0)]
-        self._quotes += int(is_quote.sum())
-        change = _DEPTH_CHANGE[codes[at]]
-        after = self._depth + np.cumsum(change, dtype=np.int64)
-        self._depth += int(change.sum())
-        return [int(index) for index in at[np.maximum(after, after - change) <= 1]]

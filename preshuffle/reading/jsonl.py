@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 import msgspec
 
 from preshuffle.messages import error_at, quoted
+from preshuffle.reading.json_scanning import has_more_values
 from preshuffle.reading.records import (
     SKIP_REMEDY,
     BadRecord,
@@ -17,6 +18,7 @@ from preshuffle.reading.records import (
     Piece,
     ReadRequest,
     bad_bytes,
+    too_many_values,
     top_keys,
 )
 from preshuffle.reading.streams import line_runs
@@ -33,8 +35,8 @@ class BadSyntax(BadRecord):
 
 
 def pieces(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Piece]:
-    for first, run in line_runs(steps, request):
-        yield Piece(len(run), request, functools.partial(_parse_lines, first, run))
+    for run in line_runs(steps, request):
+        yield Piece(run.weight, request, functools.partial(_parse_lines, run.first, run.data))
 
 
 def _parse_lines(first: int, run: bytes, collector: Collector) -> None:
@@ -67,12 +69,13 @@ def parse_records(
 ) -> None:
     """Parses (line, JSON) pairs, each by the fastest means that can read it."""
     request = collector.request
-    paths = request.read.text_field
-    decode = _record_decoder(None if request.whole_records else paths + request.fields)
+    paths = None if request.whole_records else request.read.text_field + request.fields
+    decode, most = _record_decoder(paths), request.read.most_values
     for line, data in records:
         try:
-            collector.add(line, decode(data))
-            continue
+            if len(data) <= most or not _wants_more_values(data, paths, most):
+                collector.add(line, decode(data))
+                continue
         except (*_REFUSALS, BadRecord):
             pass
         try:
@@ -82,6 +85,14 @@ def parse_records(
                 # A stray quote or bracket may have swallowed any number of records.
                 raise error_at(request.name, line, f"{bad.args[0]}; mend the array") from None
             collector.reject(line, bad)
+
+
+def _wants_more_values(data: bytes, paths: tuple[str, ...] | None, most: int) -> bool:
+    """A field that is passed over costs no memory, however many values it has."""
+    if paths is None or any(map(_needs_escapes, paths)):
+        return has_more_values(data, most)
+    wanted = _record_decoder(paths, msgspec.Raw)(data).values()
+    return any(has_more_values(memoryview(raw), most) for raw in wanted)
 
 
 def _needs_escapes(key: str) -> bool:
@@ -98,16 +109,18 @@ def _text_decoder(key: str) -> Decode | None:
 
 
 @functools.cache
-def _record_decoder(paths: tuple[str, ...] | None) -> Decode:
+def _record_decoder(paths: tuple[str, ...] | None, kind: Any = Any) -> Decode:
     """Returns a decoder that builds only the fields that `paths` need, or all for None."""
     if paths is None or any(map(_needs_escapes, paths)):
         return msgspec.json.Decoder(dict[str, Any]).decode
-    keys = dict.fromkeys(top_keys(paths), Any)
+    keys = dict.fromkeys(top_keys(paths), kind)
     return msgspec.json.Decoder(TypedDict("Record", keys, total=False)).decode  # type: ignore[operator]
 
 
 def _parse_carefully(line: int, data: bytes, collector: Collector) -> None:
     """Reads what Python's json writes and msgspec refuses: NaN, Infinity, lone surrogates."""
+    if has_more_values(data, collector.request.read.most_values):
+        raise too_many_values(collector.request.read)
     try:
         source = data.decode("utf-8-sig")  # Files joined by `cat` keep their byte order marks.
     except UnicodeError:

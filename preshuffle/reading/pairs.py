@@ -13,6 +13,7 @@ from preshuffle.formats.megatron import Index, index_slices, read_index, strip_s
 from preshuffle.messages import error_at, too_long
 from preshuffle.reading import names
 from preshuffle.reading.listing import FoundFile, list_files
+from preshuffle.reading.records import RECORD_WEIGHT
 from preshuffle.reading.settings import ReadSettings
 from preshuffle.reading.streams import StoredBytes
 
@@ -63,20 +64,10 @@ def list_with_partners(given: str, exclude: tuple[str, ...], read: ReadSettings)
 def take_pairs(
     files: list[FoundFile], read: ReadSettings
 ) -> tuple[list[FoundFile], list[FoundFile]]:
-    """Returns the files of whole pairs, and the others.
-
-    A .bin's version includes that of its .idx, which decides its documents too.
-    """
-    versions = {file.url: file.version for file in files}
-    paired, others = [], []
-    for file in files:
-        if not (is_pair_file(file.url, read) and partner(file.url) in versions):
-            others.append(file)
-        elif holds_tokens(file.url) and file.version:
-            paired.append(file._replace(version=f"{file.version}+{versions[partner(file.url)]}"))
-        else:
-            paired.append(file)
-    return paired, others
+    """Returns the files of whole pairs, and the others."""
+    urls = {file.url for file in files}
+    paired = {url for url in urls if is_pair_file(url, read) and partner(url) in urls}
+    return [f for f in files if f.url in paired], [f for f in files if f.url not in paired]
 
 
 class TokenRecords(NamedTuple):
@@ -95,14 +86,18 @@ class TokenPiece(NamedTuple):
 class PairReader(StoredBytes):
     """Iterates over one file of a pair as a ShardReader does. The .idx has only a checksum."""
 
-    def __init__(self, url: str, name: str, read: ReadSettings) -> None:
+    def __init__(
+        self, url: str, name: str, read: ReadSettings, listed: storage.Entry | None = None
+    ) -> None:
         super().__init__()
+        self._listed = listed
         self._url, self._name, self._longest = url, name, read.max_record_size
 
     def __iter__(self) -> Iterator[TokenPiece]:
-        with storage.open_read(self._url) as file:
+        with storage.unchanged(self._url, self._listed), storage.open_read(self._url) as file:
             if holds_tokens(self._url):
-                yield from self._pieces(file, read_index(strip_suffix(self._url)))
+                with storage.unchanged(partner(self._url)):
+                    yield from self._pieces(file, read_index(strip_suffix(self._url)))
             while self.take(file, _READ_SIZE):
                 pass
 
@@ -119,7 +114,7 @@ class PairReader(StoredBytes):
                     raise error_at(self._name, None, "ends before its .idx does; copy it again")
                 tokens, line = np.frombuffer(data, index.dtype), step.start + some.start + 1
                 parse = functools.partial(TokenRecords, tokens, lengths[some], line)
-                yield TokenPiece(size + _DOCUMENT_TOKENS * (some.stop - some.start), parse)
+                yield TokenPiece(size + RECORD_WEIGHT * (some.stop - some.start), parse)
 
 
 def _document_lengths(index: Index, documents: slice) -> Ints:

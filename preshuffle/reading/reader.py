@@ -1,5 +1,6 @@
 """Reads one shard, of any format, as pieces."""
 
+import errno
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO
@@ -43,22 +44,19 @@ class ShardReader(streams.StoredBytes):
         shard = self._shard
         super().__init__()
         try:
-            with storage.open_read(shard.url) as file:
+            with storage.unchanged(shard.url, shard.listed), storage.open_read(shard.url) as file:
                 yield from self._pieces(file)
         except OSError as error:
             problem = f"cannot be read ({error.strerror or type(error).__name__}); check the file"
+            if error.errno == errno.ESTALE:
+                problem = str(error.strerror)
             raise error_at(shard.name, None, problem) from error
         except MemoryError:
             problem = "a record does not fit in memory; make the records smaller"
             raise error_at(shard.name, None, problem) from None
         # A web server need not tell a file's size, which then stands as 0.
         if shard.size and self.bytes_read != shard.size:
-            raise error_at(
-                shard.name,
-                None,
-                f"read {self.bytes_read:,} bytes of a file listed with {shard.size:,}; "
-                "run again when it has stopped changing",
-            )
+            raise error_at(shard.name, None, str(storage.changed(shard.url).strerror))
 
     def _pieces(self, file: IO[bytes]) -> Iterator[Piece]:
         url, request = self._shard.url, self._request

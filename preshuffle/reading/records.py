@@ -14,6 +14,8 @@ from preshuffle.reading.settings import ReadSettings
 T = TypeVar("T")
 
 PIECE_SIZE = 2 << 20
+# What a record weighs beside its bytes, so that a flood of tiny ones also fills a piece or a block.
+RECORD_WEIGHT = 64
 ABSENT: Any = object()
 SKIP_REMEDY = "mend it or set --on-bad-record skip"
 
@@ -54,7 +56,7 @@ class ReadRequest:
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """Whole records, `size` bytes of them, that can be parsed at any time or never."""
+    """Whole records that can be parsed at any time or never. `size` is their weight in bytes."""
 
     size: int
     _request: ReadRequest
@@ -80,7 +82,7 @@ def in_pieces(
     held, size = [], 0
     for record in records:
         held.append(record)
-        if (size := size + size_of(record)) >= PIECE_SIZE:
+        if (size := size + size_of(record) + RECORD_WEIGHT) >= PIECE_SIZE:
             yield Piece(size, request, functools.partial(parse, held))
             held, size = [], 0
     if held:
@@ -93,6 +95,11 @@ class BadRecord(Exception):
 
 def bad_bytes(read: ReadSettings) -> BadRecord:
     return BadRecord(f"not valid {read.encoding}", "set --encoding, or --on-bad-record skip")
+
+
+def too_many_values(read: ReadSettings) -> BadRecord:
+    problem = f"the record has over {read.most_values:,} values, which take too much memory"
+    return BadRecord(problem, "raise --max-record-size, or set --on-bad-record skip")
 
 
 class Collector:

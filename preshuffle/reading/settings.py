@@ -107,6 +107,11 @@ class ReadSettings(Group):
                 f"--encoding takes a name such as utf-8, cp1252 or gbk, not {self.encoding!r}"
             ) from None
 
+    @property
+    def most_values(self) -> int:
+        """How many of a record's values may become Python objects, of 100 bytes or so each."""
+        return max(2**22, self.max_record_size // 64)
+
 
 def parse_file_numbers(text: str) -> list[int]:
     """Returns the numbers in a list such as "0,3,5-7", sorted and each once."""

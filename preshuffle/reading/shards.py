@@ -1,7 +1,6 @@
 """Decides which files are the shards of a build."""
 
 import collections
-import contextlib
 import glob
 import os
 import re
@@ -10,22 +9,19 @@ from collections.abc import Sequence
 import msgspec
 
 from preshuffle import storage
-from preshuffle.errors import DataError, UsageError
-from preshuffle.formats.layout import MANIFEST, OWN_PATH
-from preshuffle.formats.manifest import find_manifest
+from preshuffle.errors import UsageError
 from preshuffle.messages import error_at, listed, printable
 from preshuffle.reading import names, pairs
 from preshuffle.reading.listing import FoundFile
+from preshuffle.reading.own_files import find_own_files
 from preshuffle.reading.settings import InputSettings, ReadSettings, parse_file_numbers
-
-_OF_A_DATASET = re.compile(rf"(.+)/(?:{'|'.join(OWN_PATH)})/[^/]+\.(?:parquet|json)")
 
 
 class Shard(msgspec.Struct, frozen=True):
     """One input file.
 
-    `name` is its path from the inputs' common folder, unique in a build. `version` changes when
-    the file does. `source` is the NAME of an input given as NAME=path.
+    `name` is its path from the inputs' common folder, unique in a build. `version` is its
+    time or tag. `source` is the NAME of an input given as NAME=path.
     """
 
     url: str
@@ -33,6 +29,14 @@ class Shard(msgspec.Struct, frozen=True):
     size: int
     version: str
     source: str = ""
+
+    @property
+    def version_proves_content(self) -> bool:
+        return bool(self.version) and storage.versions_prove_content(self.url)
+
+    @property
+    def listed(self) -> storage.Entry | None:
+        return storage.Entry(self.size, self.version) if self.version else None
 
 
 class Listing(msgspec.Struct, frozen=True):
@@ -53,7 +57,7 @@ def find_shards(
     others: set[str] = set()
     for given in settings.input:
         source, path = split_source(given)
-        data, rest = _sort_out(path, _list(path, numbers, tuple(exclude), read), read)
+        data, rest = _sort_out(path, *_list(path, numbers, tuple(exclude), read), read)
         others.update(rest)
         for file in data if numbers is None else _numbered(path, data, numbers):
             if file.fault:
@@ -93,40 +97,26 @@ def split_source(given: str) -> tuple[str, str]:
 
 def _list(
     path: str, numbers: list[int] | None, exclude: tuple[str, ...], read: ReadSettings
-) -> list[FoundFile]:
+) -> tuple[list[FoundFile], set[str]]:
+    """Returns the files, and the URLs of those that were made from a dataset."""
     paths = [path]
     if numbers and storage.is_web(path) and not names.known_format(path, ReadSettings()):
         paths = [storage.join(path, f"{number:02d}.jsonl.zst") for number in numbers]
     try:
         files = [file for each in paths for file in pairs.list_with_partners(each, exclude, read)]
-        return _without_datasets(path, files)
+        of_datasets, derived = find_own_files(path, files)
+        return [file for file in files if file.url not in of_datasets], derived
     except (OSError, ImportError, ValueError) as error:
         problem = f"cannot be listed ({error}); check --input"
         raise error_at(storage.shown(path), None, problem) from error
 
 
-def _without_datasets(given: str, files: list[FoundFile]) -> list[FoundFile]:
-    """Leaves out what builds wrote within the input, unless `given` points into that."""
-    written: set[str] = set()
-    for root in {match[1] for file in files if (match := _OF_A_DATASET.fullmatch(file.url))}:
-        with contextlib.suppress(DataError):  # Some other tool's manifest.json.
-            manifest = find_manifest(root)
-            if manifest and not storage.absolute(given).startswith(_own_folders(root)):
-                paths = [MANIFEST, "README.md", *(file.path for file in manifest.files)]
-                written.update(storage.join(root, path) for path in paths)
-    return [file for file in files if file.named or file.url not in written]
-
-
-def _own_folders(root: str) -> tuple[str, ...]:
-    return tuple(storage.join(root, folder) for folder in OWN_PATH)
-
-
 def _sort_out(
-    path: str, files: list[FoundFile], read: ReadSettings
+    path: str, files: list[FoundFile], derived: set[str], read: ReadSettings
 ) -> tuple[list[FoundFile], list[str]]:
     """Returns the files that are data, and the URLs of the rest."""
-    data, others = pairs.take_pairs(files, read)
-    rest = []
+    data, others = pairs.take_pairs([file for file in files if file.url not in derived], read)
+    rest = sorted(derived)
     for file in others:
         if file.named:
             names.input_format(file.url, read)

@@ -8,13 +8,13 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, Protocol
+from typing import IO, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
 
 from preshuffle.messages import error_at, too_long
-from preshuffle.reading.records import PIECE_SIZE, ReadRequest
+from preshuffle.reading.records import PIECE_SIZE, RECORD_WEIGHT, ReadRequest
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -24,6 +24,7 @@ else:
 # Small enough to stay in the processor's cache, and to make the copy at a frame's end cheap.
 _READ_SIZE = 1 << 16
 _STEP_SIZE = 1 << 18
+_MOST_LINES = PIECE_SIZE // RECORD_WEIGHT
 
 _SIGNATURE = re.compile(
     rb"(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<gzip>\x1f\x8b)"
@@ -164,11 +165,33 @@ def count_newlines(data: bytes | bytearray) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))
 
 
-def line_runs(steps: Iterator[bytes], request: ReadRequest) -> Iterator[tuple[int, bytes]]:
-    """Yields (number of the first line, whole lines), and refuses a line over the size limit.
+class Lines(NamedTuple):
+    """Whole lines. `first` is the number of the first, from 1."""
 
-    A run ends at the first newline after a fixed number of bytes, wherever the steps end.
-    """
+    first: int
+    data: bytes
+    newlines: int
+
+    @property
+    def weight(self) -> int:
+        return len(self.data) + RECORD_WEIGHT * self.newlines
+
+
+def line_runs(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Lines]:
+    """Yields a few megabytes or `_MOST_LINES` at a time, and refuses a line over the size limit."""
+    for run in _runs(steps, request):
+        if run.newlines <= _MOST_LINES:
+            yield run
+            continue
+        ends = np.flatnonzero(np.frombuffer(run.data, np.uint8)[:-1] == 10) + 1
+        bounds = [0, *ends[_MOST_LINES - 1 :: _MOST_LINES].tolist(), len(run.data)]
+        for number, (start, end) in enumerate(itertools.pairwise(bounds)):
+            data = run.data[start:end]
+            yield Lines(run.first + number * _MOST_LINES, data, count_newlines(data))
+
+
+def _runs(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Lines]:
+    """A run ends at the first newline after a fixed number of bytes, wherever the steps end."""
     limit = request.read.max_record_size
     # With a target within the limit, only a run's last line can be too long.
     target = min(PIECE_SIZE, limit)
@@ -187,8 +210,8 @@ def line_runs(steps: Iterator[bytes], request: ReadRequest) -> Iterator[tuple[in
             refuse_over(end - start + (0 if start else last_line))
             run = b"".join([*held, b"\n"])
             held, size, last_line, data = [], 0, 0, data[end + 1 :]
-            yield first, run
-            first += count_newlines(run)
+            yield Lines(first, run, newlines := count_newlines(run))
+            first += newlines
         held.append(data)
         size += len(data)
         start = data.rfind(b"\n") + 1
@@ -196,4 +219,4 @@ def line_runs(steps: Iterator[bytes], request: ReadRequest) -> Iterator[tuple[in
         refuse_over(last_line)
     if size:
         run, held = b"".join(held), []
-        yield first, run
+        yield Lines(first, run, count_newlines(run))

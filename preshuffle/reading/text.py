@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from preshuffle.messages import too_long
-from preshuffle.reading.records import Collector, Piece, ReadRequest, bad_bytes
+from preshuffle.reading.records import RECORD_WEIGHT, Collector, Piece, ReadRequest, bad_bytes
 from preshuffle.reading.streams import count_newlines, line_runs
 
 # White space within a line, in UTF-8: ASCII's, no-break, typographic and ideographic spaces,
@@ -19,8 +19,8 @@ def pieces(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Piece]:
     if request.read.doc_boundary == "file":
         yield from _whole_file(steps, request)
     elif request.read.doc_boundary == "line":
-        for first, run in line_runs(steps, request):
-            yield Piece(len(run), request, functools.partial(_parse_lines, first, run))
+        for run in line_runs(steps, request):
+            yield Piece(run.weight, request, functools.partial(_parse_lines, run.first, run.data))
     else:
         yield from _separated(steps, request)
 
@@ -57,11 +57,11 @@ def _separated(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Piece]:
     held, first = bytearray(), 1
 
     def piece() -> Piece:
-        return Piece(
-            len(held), request, functools.partial(_parse_separated, first, held, separator)
-        )
+        # A document takes two lines at least.
+        weight = len(held) + RECORD_WEIGHT * count_newlines(held) // 2
+        return Piece(weight, request, functools.partial(_parse_separated, first, held, separator))
 
-    for line, run in line_runs(steps, request):
+    for line, run, _ in line_runs(steps, request):
         lines = b"\n" + run.removesuffix(b"\n")
         if match := up_to_last.match(lines):
             done, lines = lines[: match.end()], lines[match.end() :]

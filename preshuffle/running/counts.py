@@ -18,6 +18,8 @@ class Counts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Of those, the records that have the source field, and the id field.
     with_source: int = 0
     with_id: int = 0
+    # And those whose tokens an earlier run had made.
+    records_reused: int = 0
     repaired: int = 0
     split_off: int = 0
     dropped: dict[str, int] = {}

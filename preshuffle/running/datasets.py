@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -10,18 +10,17 @@ from preshuffle import storage
 from preshuffle.errors import UsageError
 from preshuffle.formats.card import CARD, new_card
 from preshuffle.formats.hashing import ChecksumWriter
-from preshuffle.formats.layout import DATASET_PATH, MANIFEST, OWN_PATH, SCRATCH_FOLDER
+from preshuffle.formats.journal import Journal
+from preshuffle.formats.layout import (
+    INDEX_MAPS_FOLDER,
+    MANIFEST,
+    OWN_PATH,
+    PUBLISHED_PATHS,
+    SCRATCH_FOLDER,
+)
 from preshuffle.formats.manifest import Manifest, OutputFile, encode_manifest, find_manifest
-from preshuffle.running.output import Journal, Output, taken
+from preshuffle.running.output import Output, refuse_link, taken
 from preshuffle.running.run import Run
-
-
-class _FirstJournal(msgspec.Struct, frozen=True):
-    """As the first release wrote it. With `added`, the dataset only gains those files."""
-
-    manifest: Manifest
-    obsolete: list[str]
-    added: list[str] = []
 
 
 class DatasetOutput(Output):
@@ -29,8 +28,8 @@ class DatasetOutput(Output):
     def at(cls, given: str) -> "DatasetOutput":
         if not given:
             raise UsageError("--output is required: say where to write")
-        url, paths = storage.absolute(given), f"{DATASET_PATH.pattern}|{MANIFEST}"
-        return cls(url=url, folder=url, hidden_name=SCRATCH_FOLDER, paths=paths)
+        url = storage.absolute(given)
+        return cls(url=url, folder=url, hidden_name=SCRATCH_FOLDER, paths=PUBLISHED_PATHS)
 
     @property
     def locked(self) -> str:
@@ -40,19 +39,14 @@ class DatasetOutput(Output):
         manifest = find_manifest(self.folder)
         return manifest is not None and manifest.build_id == run_id
 
-    def decode_journal(self, data: bytes) -> Journal:
-        if not data.startswith(b'{"manifest"'):
-            return super().decode_journal(data)
-        old = msgspec.json.decode(data, type=_FirstJournal)
-        run_id = old.manifest.build_id
-        if not old.added or self.is_from(run_id):
-            _stage_manifest(self.staging(run_id), old.manifest)
-        return Journal(
-            run_id=run_id,
-            obsolete=[] if old.added else [MANIFEST, *old.obsolete],
-            files=old.added or [file.path for file in old.manifest.files],
-            indexes=[MANIFEST],
-        )
+    def before_moving(self, journal: Journal) -> None:
+        paths = (*journal.obsolete, *journal.files)
+        refuse_unusable(self.folder, {os.path.dirname(path) for path in paths})
+        staging = self.staging(journal.run_id)
+        if journal.manifest and (journal.obsolete or self.is_from(journal.run_id)):
+            _stage_manifest(staging, journal.manifest)
+        # A damaged one must not take the place of a whole one.
+        find_manifest(staging)
 
     def after_moving(self, staging: str) -> None:
         if (manifest := find_manifest(self.folder)) and (card := new_card(self.folder, manifest)):
@@ -108,7 +102,6 @@ def refuse_foreign_files(output: str, old: Manifest | None) -> None:
     """Refuses an output in which the dataset would replace, or be mixed with, others' files."""
     ours = {file.path for file in old.files} if old else set()
     for folder, pattern in OWN_PATH.items():
-        _refuse_unusable(output, storage.join(output, folder))
         for name in storage.sizes(storage.join(output, folder)):
             if pattern.fullmatch(name) and f"{folder}/{name}" not in ours:
                 raise UsageError(
@@ -117,12 +110,13 @@ def refuse_foreign_files(output: str, old: Manifest | None) -> None:
                 )
 
 
-def _refuse_unusable(output: str, folder: str) -> None:
-    """Publishing renames files into `folder`, and must not fail halfway."""
-    if not (storage.is_local(folder) and os.path.lexists(folder)):
-        return
-    if not os.path.isdir(folder) or os.stat(folder).st_dev != os.stat(output).st_dev:
-        raise UsageError(
-            f"{folder} must be a folder on the same disk as {output}; move it away or choose "
-            "another --output"
-        )
+def refuse_unusable(output: str, names: Iterable[str] = (*OWN_PATH, INDEX_MAPS_FOLDER)) -> None:
+    """Publishing renames files into these folders of the dataset, and must not fail halfway."""
+    for folder in (storage.join(output, name) for name in names if name):
+        if storage.is_local(folder) and os.path.lexists(folder):
+            if not os.path.isdir(refuse_link(folder)) or os.path.ismount(folder):
+                raise UsageError(
+                    f"{folder} must be a folder on the same disk as {output}; move it away or "
+                    "choose another --output"
+                )
+            storage.check_writable(folder)

@@ -11,6 +11,7 @@ import struct
 import threading
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+from urllib.parse import quote, unquote_to_bytes
 
 import numpy as np
 import pyarrow as pa
@@ -67,7 +68,8 @@ def send(keyed: Keyed, parking: str | None, sender: str) -> Iterator[Parcel]:
 
 
 def parking_note(parking: str, key: int, parcels: int) -> str:
-    return f"{parcels} {os.path.join(parking, str(key))}"
+    # Beam takes only text that UTF-8 can hold.
+    return f"{parcels} {quote(os.fsencode(os.path.join(parking, str(key))))}"
 
 
 def receive(delivery: Delivery, *, discard: bool) -> pa.Table:
@@ -77,8 +79,8 @@ def receive(delivery: Delivery, *, discard: bool) -> pa.Table:
         if isinstance(content, bytes):
             tables.append(from_bytes(content))
         else:
-            count, _, folder = content.partition(" ")
-            expected += int(count)
+            count, _, path = content.partition(" ")
+            expected, folder = expected + int(count), os.fsdecode(unquote_to_bytes(path))
     if folder:
         if len(tables := _collect(folder)) != expected:
             raise damaged_scratch(folder)

@@ -13,25 +13,17 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-
-import msgspec
+from pathlib import Path
 
 from preshuffle import storage
 from preshuffle.errors import DataError, UsageError
+from preshuffle.formats.journal import Journal, damaged_journal, encode_journal, find_journal
+from preshuffle.formats.layout import JOURNAL
 
 _MOVES_AT_ONCE = 16
-
-
-class Journal(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Paths within the output's folder. `obsolete` are removed, then the others moved in.
-
-    There is at least one index, and the last one shows that all is in place.
-    """
-
-    run_id: str
-    obsolete: list[str]
-    files: list[str]
-    indexes: list[str]
+# The folders that runs make in the hidden one. A work folder holds the first two in its place.
+STORES_FOLDER, RUNS_FOLDER = "preshuffle-tokens", "preshuffle-runs"
+OWN_FOLDERS = STORES_FOLDER, RUNS_FOLDER, "staging", "results"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +52,7 @@ class Output:
 
     @property
     def journal_url(self) -> str:
-        return storage.join(self.hidden, "journal.json")
+        return storage.join(self.hidden, JOURNAL)
 
     def staging(self, run_id: str) -> str:
         return storage.join(self.hidden, "staging", run_id)
@@ -75,8 +67,14 @@ class Output:
     def is_from(self, run_id: str) -> bool:
         return storage.exists(storage.join(self.folder, self.result_path(run_id)))
 
-    def decode_journal(self, data: bytes) -> Journal:
-        return msgspec.json.decode(data, type=Journal)
+    def find_journal(self) -> Journal | None:
+        results = re.escape(self.result_path(""))
+        return find_journal(self.journal_url, f"{self.paths}|{results}[0-9a-f]{{32}}")
+
+    def before_moving(self, journal: Journal) -> None:
+        """Raises an error if the journal is not safe to carry out. It may be called again."""
+        paths = (*journal.obsolete, *journal.files, *journal.indexes)
+        _check_folders(storage.join(self.folder, path) for path in paths)
 
     def after_moving(self, staging: str) -> None:
         """Does whatever else belongs to publishing. It may be called again."""
@@ -106,11 +104,27 @@ def lock(output: Output) -> Iterator[None]:
             except OSError:
                 pass  # Some network file systems cannot lock a folder. Publishing checks again.
             stack.callback(remove_empty, folder, up_to=min(existing, output.folder, key=len))
+            refuse_link(output.hidden)
+            for name in OWN_FOLDERS:
+                for parent, folders, _ in os.walk(refuse_link(storage.join(output.hidden, name))):
+                    for inner in folders:
+                        refuse_link(os.path.join(parent, inner))
         resume(output)
         yield
 
 
+def refuse_link(folder: str) -> str:
+    """Runs delete files in this folder, and it may have come with a download."""
+    if os.path.islink(folder):
+        raise UsageError(
+            f"{folder} is a symbolic link, through which nothing is written or deleted; make it a "
+            "folder, or choose another output"
+        )
+    return folder
+
+
 def refuse_existing(urls: Iterable[str], overwrite: bool) -> None:
+    _check_folders(urls := list(urls))
     for url in urls:
         if storage.is_local(url) and os.path.isdir(url):
             raise UsageError(f"{url} is a folder; move it away or choose another output")
@@ -118,31 +132,38 @@ def refuse_existing(urls: Iterable[str], overwrite: bool) -> None:
             raise UsageError(f"{storage.shown(url)} exists; pass --overwrite to replace it")
 
 
+def _check_folders(urls: Iterable[str]) -> None:
+    for folder in {os.path.dirname(url) for url in urls if storage.is_local(url)}:
+        storage.check_writable(folder)
+
+
 def publish(output: Output, journal: Journal) -> None:
     """Moves a run's staged files into place. Of two runs that race for an output, one fails."""
+    output.before_moving(journal)
+    # After a power cut, the journal must not be there without them.
+    _flush(output.staging(journal.run_id), [*journal.files, *journal.indexes], output.folder)
     with contextlib.suppress(FileExistsError):
-        storage.create(output.journal_url, msgspec.json.encode(journal))
+        storage.create(output.journal_url, encode_journal(journal))
     if resume(output) != journal.run_id and not output.is_from(journal.run_id):
         raise taken(output)
 
 
 def taken(output: Output) -> DataError:
     place = storage.shown(output.url)
-    return DataError(f"another build has written to {place} meanwhile; choose another --output")
+    return DataError(f"another build has written to {place} meanwhile; choose another output")
 
 
 def resume(output: Output) -> str | None:
     """Completes the journal, if there is one, and returns the id of its run."""
-    try:
-        journal = output.decode_journal(storage.read(output.journal_url))
-    except (FileNotFoundError, NotADirectoryError):
+    if (journal := output.find_journal()) is None:
         return None
-    staging = output.staging(journal.run_id)
+    staging, folder = output.staging(journal.run_id), output.folder
+    output.before_moving(journal)
     staged = storage.sizes(staging)
 
     def move(path: str) -> None:
         try:
-            storage.move(storage.join(staging, path), storage.join(output.folder, path))
+            storage.move(storage.join(staging, path), storage.join(folder, path))
         except FileNotFoundError:
             # An earlier attempt has moved it.
             if not storage.exists(storage.join(output.folder, path)):
@@ -152,15 +173,29 @@ def resume(output: Output) -> str | None:
         storage.remove(url := storage.join(output.folder, path))
         remove_empty(os.path.dirname(url), up_to=output.folder)
 
+    # Checked before the old output is touched.
+    for path in {*journal.files, *journal.indexes}.difference(staged):
+        if not storage.exists(storage.join(folder, path)):
+            raise damaged_journal(output.journal_url, f"the file {path} is gone")
     if journal.indexes[-1] in staged:
         indexes, obsolete = set(journal.indexes), set(journal.obsolete)
-        _at_once(remove, (obsolete & indexes).intersection(staged))
-        _at_once(remove, obsolete - indexes)
-        for paths in journal.files, journal.indexes[:-1], journal.indexes[-1:]:
-            _at_once(move, paths)
+        for action, paths in [
+            (remove, (obsolete & indexes).intersection(staged)),
+            (remove, obsolete - indexes),
+            *((move, each) for each in (journal.files, journal.indexes[:-1], journal.indexes[-1:])),
+        ]:
+            _at_once(action, paths)
+            _flush(folder, {os.path.dirname(path) for path in paths}, folder)
     output.after_moving(staging)
     storage.remove(output.journal_url)
     return journal.run_id
+
+
+def _flush(root: str, paths: Iterable[str], up_to: str) -> None:
+    """Waits until local files or folders are on the disk, with the folders that lead to them."""
+    if storage.is_local(root):
+        found = {each for path in paths for each in (Path(root, path), *Path(root, path).parents)}
+        _at_once(storage.flush, (str(each) for each in found if each.is_relative_to(up_to)))
 
 
 def _at_once(action: Callable[[str], None], paths: Iterable[str]) -> None:

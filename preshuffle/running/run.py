@@ -1,7 +1,6 @@
 """One run of any command: its scratch and staging folders, from their making to their removal."""
 
 import contextlib
-import glob
 import os
 import tempfile
 import uuid
@@ -12,12 +11,21 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from preshuffle import storage
 from preshuffle.errors import DataError
 from preshuffle.formats.hashing import checksum, unsealed
-from preshuffle.running.output import Journal, Output, publish, remove_empty, resume
+from preshuffle.formats.journal import Journal
+from preshuffle.formats.metadata import HEX
+from preshuffle.messages import inert
+from preshuffle.running.output import (
+    OWN_FOLDERS,
+    RUNS_FOLDER,
+    STORES_FOLDER,
+    Output,
+    publish,
+    remove_empty,
+    resume,
+)
 
 R = TypeVar("R", bound="Run")
 Stage = Literal["read", "tokenize", "plan", "cut", "assemble", "write"]
-# The two folders that runs make in a work folder.
-STORES_FOLDER, RUNS_FOLDER = "preshuffle-tokens", "preshuffle-runs"
 
 
 class Progress(NamedTuple):
@@ -40,6 +48,8 @@ class Run:
     # Whether all workers share a disk, so that tables can be parked in files.
     local: bool
     workers: int
+    # Those of the command. Each kind of job says of what type.
+    settings: Any = None
 
     @property
     def work(self) -> str:
@@ -62,13 +72,19 @@ class Run:
     @property
     def own_folders(self) -> list[str]:
         """All that runs write beside the output. Other files in these places may well be input."""
-        names = STORES_FOLDER, RUNS_FOLDER, "staging", "results"
-        hidden = [storage.join(self.output.hidden, name) for name in names]
-        return list(dict.fromkeys([*hidden, *(storage.join(self.work, n) for n in names[:2])]))
+        hidden = [storage.join(self.output.hidden, name) for name in OWN_FOLDERS]
+        work = [storage.join(self.work, name) for name in (STORES_FOLDER, RUNS_FOLDER)]
+        return list(dict.fromkeys(hidden + work))
 
     def size_in_bytes(self, mebibytes: float | None) -> int:
         """Sizes a block or a part. Parcels number blocks x parts, so a cluster takes large ones."""
         return int((mebibytes or (32 if self.local else 256)) * 2**20)
+
+    def workers_for(self, asked: int | None, worth_starting: int) -> int:
+        """A process takes 100 MB, so a small job here gets at most two, whatever is asked."""
+        if asked is None:
+            return min(self.workers, worth_starting)
+        return min(asked, max(2, worth_starting)) if self.local else asked
 
     def extended(self, kind: type[R], **fields: Any) -> R:
         """Returns this run as one of a `kind` that knows more."""
@@ -97,7 +113,7 @@ def begin(run: Run) -> None:
         storage.check_writable(folder)
     if storage.is_local(run.output.folder):
         _remove_runs(run)
-        storage.remove_tree(storage.join(run.output.hidden, "results"))
+        remove_own(storage.join(run.output.hidden, "results"))
     if run.runs == temporary_folder(run.run_id):
         os.mkdir(run.runs, 0o700)
 
@@ -108,14 +124,14 @@ def conclude(run: Run, draw_up: Callable[[], Journal]) -> str:
     if not run.output.is_from(run.run_id):
         publish(run.output, draw_up())
     clear_scratch(run)
-    return run.output.url
+    return inert(run.output.url)
 
 
 def clear_scratch(run: Run) -> None:
     """Removes what all runs left for this output, but not a token store that is to be kept."""
     _remove_runs(run)
     if run.work_dir != run.output.hidden:
-        storage.remove_tree(storage.join(run.output.hidden, STORES_FOLDER))
+        remove_own(storage.join(run.output.hidden, STORES_FOLDER))
     tidy(run)
 
 
@@ -137,9 +153,20 @@ def tidy(run: Run) -> None:
 def _remove_runs(run: Run) -> None:
     hidden = run.output.hidden
     for folder in {run.runs, *(storage.join(hidden, name) for name in (RUNS_FOLDER, "staging"))}:
-        storage.remove_tree(folder)
-    for name in glob.glob(".journal.json.*.partial", root_dir=hidden):
-        storage.remove(storage.join(hidden, name))
+        remove_own(folder)
+    stores = storage.join(run.work, STORES_FOLDER)
+    if storage.is_local(stores):
+        for name in storage.names(stores):
+            storage.remove_abandoned(storage.join(stores, name))
+    for folder in filter(storage.is_local, (run.output.folder, hidden)):
+        storage.remove_abandoned(folder)
+
+
+def remove_own(folder: str, keep: str = "") -> None:
+    """Removes what runs have made in a folder, which is named by an id. All else is the user's."""
+    for name in filter(HEX.match, storage.names(folder)):
+        if (url := storage.join(folder, name)) != keep:
+            (storage.remove if os.path.isfile(url) else storage.remove_tree)(url)
 
 
 def read_checked(url: str, expected: str | None = None) -> memoryview:

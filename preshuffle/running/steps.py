@@ -27,7 +27,7 @@ class Call:
     def __call__(self, element: Any, *sides: Any, once: bool = False) -> Iterator[Any]:
         """Yields what the step does, but parcels for keyed rows. `once` rules out a retry."""
         delivered, tables = isinstance(element, Delivery), itertools.count()
-        with plain_errors():
+        with plain_errors(self.job.settings):
             arguments = (element.key, receive(element, discard=once)) if delivered else (element,)
             for output in self.step(self.job, *arguments, *sides):
                 if isinstance(output, Keyed):

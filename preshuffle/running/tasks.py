@@ -9,9 +9,11 @@ import msgspec
 
 from preshuffle import storage
 from preshuffle.formats.hashing import checksum
+from preshuffle.formats.metadata import from_json, to_json
 from preshuffle.reading.pairs import PairReader
 from preshuffle.reading.reader import ShardReader
 from preshuffle.reading.shards import Shard
+from preshuffle.running.counts import only
 from preshuffle.running.run import Run
 
 # Small shards share a task, and so a block, up to this many stored bytes or files.
@@ -21,7 +23,7 @@ _GROUP_FILES = 1000
 _MOST_STRIPES = 8
 # Text is handled in portions that fit the CPU's cache, yet dwarf the cost of a call.
 _PORTION_BYTES = 2**20
-_RECEIPT_NAME = re.compile(r"(\w+)-\d+of(\d+)\.receipt")
+_RECEIPT_NAME = re.compile(r"(\w+)-\d+of([1-8])\.receipt")
 
 
 class Task(msgspec.Struct, frozen=True, array_like=True):
@@ -59,7 +61,7 @@ class TaskList(msgspec.Struct, frozen=True):
 
 
 def read_tasks(run: Run) -> TaskList:
-    return msgspec.msgpack.decode(storage.read(storage.join(run.scratch, "tasks")), type=TaskList)
+    return from_json(storage.read(storage.join(run.scratch, "tasks")), TaskList)
 
 
 def list_tasks(run: Run, _: bytes) -> list[Task]:
@@ -67,7 +69,7 @@ def list_tasks(run: Run, _: bytes) -> list[Task]:
 
 
 def write_tasks(run: Run, tasks: TaskList) -> None:
-    storage.write(storage.join(run.scratch, "tasks"), msgspec.msgpack.encode(tasks))
+    storage.write(storage.join(run.scratch, "tasks"), to_json(tasks))
 
 
 def plan_tasks(
@@ -82,10 +84,10 @@ def plan_tasks(
     fair_share = max(1, sum(shard.size for shard in shards)) / workers
     tasks = []
     for first, group in _group(shards):
-        name = checksum(msgspec.json.encode([block_bytes, group]))
+        name = checksum(to_json([block_bytes, group]))
         size = sum(shard.size for shard in group)
         # Text shrinks to about a quarter, and a stripe without a block has nothing to do.
-        useful = min(_MOST_STRIPES, workers, math.ceil(4 * size / block_bytes))
+        useful = min(_MOST_STRIPES, workers, math.ceil(4 * size / max(block_bytes, 1)))
         stripes = begun.get(name) or max(1, min(useful, math.ceil(2 * size / fair_share)))
         tasks += [Task(name, first, group, stripe, stripes) for stripe in range(stripes)]
     return sorted(tasks, key=lambda task: -task.size)
@@ -139,3 +141,20 @@ def scan_task(task: Task, reader_of: Callable[[Shard], Reader], size: int) -> It
         scanned += shard.size
         checksums.append(reader.checksum)
     yield Portion(number, block, pieces, task.size - reported, checksums)
+
+
+class ShardsRead(msgspec.Struct, frozen=True):
+    """The checksums of consecutive shards, which were read to their ends."""
+
+    first_shard: int
+    checksums: list[str]
+
+
+def shard_checksums(run: Run, reports: Iterable[Any]) -> dict[int, str]:
+    """Returns them by the shard's number. All tasks that shared a shard must have read the same."""
+    found: dict[int, str] = {}
+    for read in only(ShardsRead, reports):
+        for number, digest in enumerate(read.checksums, read.first_shard):
+            if found.setdefault(number, digest) != digest:
+                raise storage.changed(read_tasks(run).shards[number].url)
+    return found

@@ -4,20 +4,22 @@ A file written here appears whole or not at all. No name is ever taken for a glo
 an OSError whose file name may be shown.
 """
 
+import contextlib
 import functools
 import os
 import tempfile
 import uuid
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import IO
 
 from preshuffle.errors import DataError, UsageError
 from preshuffle.storage.faults import changed, translated
-from preshuffle.storage.local import Disk, naming_errors
+from preshuffle.storage.local import Disk, flush, naming_errors, remove_abandoned
 from preshuffle.storage.store import Bytes, Entry, Store
 from preshuffle.storage.urls import absolute, is_local, is_web, join, real, shown, split_query
 
-__all__ = ["Bytes", "Entry", "changed", "naming_errors"]
+__all__ = ["Bytes", "Entry", "changed", "flush", "naming_errors", "remove_abandoned"]
 __all__ += ["absolute", "is_local", "is_web", "join", "real", "shown", "split_query"]
 
 _DISK = Disk()
@@ -75,6 +77,31 @@ def entries(url: str) -> dict[str, Entry]:
 def sizes(url: str) -> dict[str, int]:
     """Returns the size of each file at any depth under `url`, by its name relative to `url`."""
     return {name: entry.size for name, entry in entries(url).items()}
+
+
+def names(url: str) -> list[str]:
+    """Returns the names of the files and folders directly in the folder `url`, in any order."""
+    return store_for(url).names(url)
+
+
+def versions_prove_content(url: str) -> bool:
+    """A store's version changes with any write. A time, or a web server's tag, need not."""
+    return not (is_local(url) or is_web(url))
+
+
+@contextlib.contextmanager
+def unchanged(url: str, listed: Entry | None = None) -> Iterator[None]:
+    """Raises an OSError unless the file is as it was `listed`, from before the block to its end."""
+    if is_web(url):
+        yield  # Each download checks its own answers.
+        return
+    stamp = store_for(url).stamp
+    before = (listed, None) if listed and not is_local(url) else stamp(url)
+    if listed and before[0] != listed:
+        raise changed(url)
+    yield
+    if stamp(url) != before:
+        raise changed(url)
 
 
 def move(source: str, target: str) -> None:

@@ -50,7 +50,9 @@ class Backoff:
 
 
 def changed(url: str) -> OSError:
-    return OSError(errno.ESTALE, "it changed while it was being read; run again", shown(url))
+    return OSError(
+        errno.ESTALE, "it changed while it was being read; run again when it is done", shown(url)
+    )
 
 
 def status_error(url: str, status: int, retry_after: str = "", detail: str = "") -> OSError:

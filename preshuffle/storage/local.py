@@ -2,15 +2,22 @@
 
 import contextlib
 import errno
+import fcntl
 import os
+import re
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import IO
 
 from preshuffle.storage.store import Entry, Store
 from preshuffle.storage.urls import absolute
+
+_PARTIAL = re.compile(r"\..+\.[0-9a-f]{32}\.partial", re.DOTALL)
+_SECONDS_TO_LOCK = 0.5
 
 
 @contextlib.contextmanager
@@ -45,6 +52,16 @@ class Disk(Store):
                     found[path.removeprefix(root)] = self.stat(path)
         return dict(sorted(found.items()))
 
+    def names(self, url: str) -> list[str]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return os.listdir(absolute(url))
+        return []
+
+    def stamp(self, url: str) -> tuple[Entry, object]:
+        # Whoever changes a file can set its mtime back, but not its ctime.
+        status = os.stat(absolute(url))
+        return self.stat(url), (status.st_ino, status.st_ctime_ns)
+
     def exists(self, url: str) -> bool:
         return os.path.exists(absolute(url))
 
@@ -54,6 +71,9 @@ class Disk(Store):
     def create(self, url: str, data: bytes) -> None:
         with _written_aside(absolute(url), _rename_unless_taken) as file:
             file.write(data)
+            file.flush()
+            flush(file.name)
+        flush(os.path.dirname(absolute(url)))
 
     def move(self, source: str, target: str) -> None:
         os.makedirs(os.path.dirname(absolute(target)), exist_ok=True)
@@ -72,15 +92,45 @@ def _written_aside(path: str, rename: Callable[[str, str], None]) -> Iterator[IO
     folder, name = os.path.split(path)
     if not os.path.isdir(folder):
         os.makedirs(folder, exist_ok=True)
-    partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.partial")
-    try:
+    # A name may have 255 bytes.
+    partial = os.path.join(folder, f".{name[:50]}.{uuid.uuid4().hex}.partial")
+    with contextlib.ExitStack() as stack:
+        stack.callback(Path(partial).unlink, missing_ok=True)
         with naming_errors(path), open(partial, "wb") as file:
+            # The lock tells `remove_abandoned` that the writer lives, up to the renaming.
+            stack.callback(os.close, held := os.dup(file.fileno()))
+            with contextlib.suppress(OSError):
+                fcntl.flock(held, fcntl.LOCK_EX)
             yield file
         rename(partial, path)
-    except BaseException:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(partial)
-        raise
+
+
+def remove_abandoned(folder: str) -> None:
+    """Removes the partial files that killed writers left directly in a local folder."""
+    for name in filter(_PARTIAL.fullmatch, Disk().names(folder)):
+        path = os.path.join(folder, name)
+        with contextlib.suppress(OSError), open(path, "r+b") as file:
+            # An empty one may be about to be locked.
+            status = os.fstat(file.fileno())
+            if status.st_size or time.time() - status.st_mtime > _SECONDS_TO_LOCK:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.remove(path)
+
+
+def flush(path: str) -> None:
+    """Waits until a local file or folder, if it is there, is on the disk."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return
+    try:
+        with naming_errors(path):
+            os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Not every file system can.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _rename_unless_taken(partial: str, path: str) -> None:
@@ -90,5 +140,3 @@ def _rename_unless_taken(partial: str, path: str) -> None:
         if isinstance(error, FileExistsError) or os.path.lexists(path):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path) from None
         os.replace(partial, path)  # This file system has no hard links.
-    else:
-        os.remove(partial)

@@ -12,7 +12,7 @@ from preshuffle.storage.urls import shown
 
 Bytes = bytes | bytearray | memoryview
 
-_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "LastModified", "mtime", "created")
+_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "LastModified")
 
 
 class Entry(NamedTuple):
@@ -25,7 +25,8 @@ class Entry(NamedTuple):
     def of(cls, info: Mapping[str, Any]) -> "Entry":
         """Reads what an fsspec file system says of a file."""
         version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-        return cls(int(info.get("size") or 0), version)
+        # Some stores quote an ETag in a listing, and not in a header.
+        return cls(int(info.get("size") or 0), version.strip('"'))
 
 
 def files_under(folder: str, found: Mapping[str, Mapping[str, Any]]) -> dict[str, Entry]:
@@ -54,6 +55,13 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def entries(self, url: str) -> dict[str, Entry]: ...
+
+    def names(self, url: str) -> list[str]:
+        return list({name.partition("/")[0] for name in self.entries(url)})
+
+    def stamp(self, url: str) -> tuple[Entry, object]:
+        """Returns the file's entry, and anything else that changes with its content."""
+        return self.stat(url), None
 
     def read(self, url: str, start: int, end: int | None) -> bytes:
         with self.open_read(url) as file:

@@ -65,11 +65,15 @@ class _Answer:
         size = (span and span[2]) if self.ranged else headers.get("Content-Length")
         self.size = int(size) if size and size.isdecimal() else None
         self.at = (int(span[1]) if span and span[1] else start) if self.ranged else 0
-        if self.at > start:
-            raise OSError(errno.EIO, "the server sent other bytes than were asked for", shown(url))
+        # An answer to a range must say where it lies, or that the file ends before it.
+        if self.past_end:
+            self.clear = self.size is not None and self.size <= start
+        else:
+            self.clear = not self.ranged or bool(span and span[1] and self.at <= start)
         self.version = headers.get("ETag") or headers.get("Last-Modified", "")
-        # Without these, a dropped connection looks just like the end of the file.
-        self.marks_end = self.past_end or "chunked" in headers.get("Transfer-Encoding", "").lower()
+        # Without this, a dropped connection looks just like the end of the file.
+        chunked = "chunked" in headers.get("Transfer-Encoding", "").lower()
+        self.marks_end = chunked and not self.ranged
 
     def read(self, most: int) -> bytes:
         if self.past_end:
@@ -86,8 +90,8 @@ class _Answer:
 class Download(Reader):
     """Reads one version of the file at `address`, which errors call `url`.
 
-    After a drop it asks for the rest. A server that ignores Range sends all again; what was read
-    before is then compared and passed over. With `only`, no bytes past that range are asked for.
+    After a drop it asks for the rest. A server without ranges or versions sends all again; what was
+    read before is then compared and passed over. With `only`, just that range is asked for.
     """
 
     def __init__(
@@ -155,20 +159,30 @@ class Download(Reader):
         return data
 
     def _connect(self) -> _Answer:
-        self._hang_up()
-        asked = {"Range": f"bytes={self.position}-{self._last}", "Accept-Encoding": "identity"}
-        with translated(self._url):
-            response = requests.get(
-                self._address, headers={**self._headers, **asked}, stream=True, timeout=_TIMEOUTS
-            )
-        answer = self._answer = _Answer(self._url, response, self.position)
+        # Without a version, only the bytes read before can show that it is still the same file.
+        checkable = self._version or self._last or not self.position
+        answer = self._ask(f"bytes={self.position}-{self._last}" if checkable else None)
+        if not answer.clear:
+            answer = self._ask(None)
+        if not answer.clear:
+            raise OSError(errno.EIO, "the server does not send the file", shown(self._url))
         resized = None not in (self._size, answer.size) and self._size != answer.size
+        resized |= answer.size is not None and answer.size < self._seen
         if resized or (self._version and answer.version not in ("", self._version)):
             raise faults.changed(self._url)
         self._version = self._version or answer.version
-        self._ranged = self._ranged or answer.ranged
+        self._ranged = answer.ranged and bool(self._version or self._last)
         self._size = answer.size if self._size is None else self._size
         return answer
+
+    def _ask(self, wanted: str | None) -> _Answer:
+        self._hang_up()
+        headers = {**self._headers, "Accept-Encoding": "identity"}
+        headers |= {"Range": wanted} if wanted else {}
+        with translated(self._url):
+            response = requests.get(self._address, headers=headers, stream=True, timeout=_TIMEOUTS)
+        self._answer = _Answer(self._url, response, self.position if wanted else 0)
+        return self._answer
 
     def _catch_up(self, answer: _Answer) -> None:
         comparable = answer.at == 0 and self.position == self._seen

@@ -14,6 +14,8 @@ from preshuffle import storage
 from preshuffle.errors import UsageError
 from preshuffle.formats.hashing import checksum, sealed, unsealed
 from preshuffle.formats.manifest import SENTENCEPIECE_FILE, EngineName, TokenizerSpec, versions
+from preshuffle.formats.metadata import to_json
+from preshuffle.messages import as_line
 from preshuffle.tokenizing import sources
 from preshuffle.tokenizing.settings import TokenizerSettings
 from preshuffle.tokenizing.sources import TOKENIZER, TokenizerFiles
@@ -40,6 +42,7 @@ def resolve_tokenizer(
             return msgspec.msgpack.decode(entry, type=tuple[TokenizerSpec, bytes])
     resolved = _resolve(source, settings, engine, own_special_tokens)
     with contextlib.suppress(OSError):
+        storage.remove_abandoned(os.path.dirname(path))
         storage.write(path, *sealed(msgspec.msgpack.encode(resolved)))
     return resolved
 
@@ -85,7 +88,7 @@ def _resolve(
     if engine == "auto" and not isinstance(definition, SentencePieceModel):
         chosen = choose_engine(definition, parse_special)
     spec = TokenizerSpec(
-        name=source.name,
+        name=as_line(storage.shown(source.name)),
         revision=source.revision,
         file=SENTENCEPIECE_FILE if source.is_sentencepiece else sources.TOKENIZER,
         hash=checksum(definition.data),
@@ -138,4 +141,4 @@ def _cache_key(source: TokenizerFiles, *settings: object) -> str:
         versions(libraries),
         [checksum(path.read_bytes()) for path in code],
     )
-    return checksum(msgspec.json.encode(facts))
+    return checksum(to_json(facts))

@@ -3,11 +3,13 @@
 import json
 import os
 import pty
+import resource
 import subprocess
 import sys
 
 import pytest
 
+import preshuffle
 from pipeline import Settings
 from pipeline.flags import describe
 from preshuffle.options import options
@@ -144,3 +146,92 @@ def test_a_missed_share_is_pointed_out(cli, texts, small_flags, tmp_path):
     flags = [f"--input={n}={write_shard(tmp_path / f'{n}.jsonl', t)}" for n, t in inputs.items()]
     flags += ["--weight=long=0.3", "--steps=20", "--output", tmp_path / "out"]
     assert "long has 0.0% of the tokens, not 30.0%" in cli("build", *flags, *small_flags)[1]
+
+
+def test_a_flag_of_another_command_is_named_as_such(cli, tmp_path):
+    flags = ["--input=in", f"--output-prefix={tmp_path}/out"]
+    assert (
+        "--dedup is a flag of build, plan, not of tokenize" in cli("tokenize", *flags, "--dedup")[2]
+    )
+    (tmp_path / "run.yaml").write_text("seq_length: 8\n")
+    assert "--seq-length is a flag of" in cli("convert", "--config", tmp_path / "run.yaml")[2]
+    assert cli("verify", "out", "--held")[2].endswith("--held; did you mean --help?\n")
+    assert cli("verify", "out", "--deep")[2].endswith("--deep; see --help\n")
+
+
+def test_a_line_break_in_a_name_forges_no_line(cli, texts, places, tmp_path):
+    forged = "x\n  content hash  forged\u2028"
+    write_shard(tmp_path / "in/a.jsonl", [{"text": t, "s": forged * (t < "doc2")} for t in texts])
+    output = cli("build", *places, "--source-field=s")[1]
+    assert [line[:14] for line in output.splitlines()].count("  content hash") == 1
+    assert len(cli("verify", tmp_path / forged)[2].splitlines()) == 1
+
+
+def test_names_that_are_not_utf8_on_a_terminal_that_is_ascii(built, texts, small_flags, tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    shard = write_shard(folder / os.fsdecode(b"in/\xe9t\xe9.jsonl"), texts)
+    (folder / "tokenizer").symlink_to(built / "tokenizer")
+    flags = [
+        *small_flags,
+        "--tokenizer",
+        folder / "tokenizer",
+        "--eos=<|endoftext|>",
+        "--workers=2",
+    ]
+    options = {"env": os.environ | {"PYTHONIOENCODING": "ascii"}}
+    result = run_command("build", "--input", shard, "--output", folder / "out", *flags, **options)
+    assert result.returncode == 0, result.stderr
+    assert read_rows_at(folder / "out") == read_rows(built)
+    shown = run_command("show", folder / "out", "--batch=0", **options).stdout
+    assert r"\udce9t\udce9.jsonl:" in shown and r"\xdcber" in shown
+
+
+def read_rows_at(dataset):
+    return [row for batch in preshuffle.Dataset(dataset).batches() for row in batch.tolist()]
+
+
+def test_every_command_takes_names_that_are_not_utf8(cli, texts, pythia, small_flags, tmp_path):
+    odd = tmp_path / os.fsdecode(b"\xe9")
+    shard = write_shard(odd / os.fsdecode(b"in/\xe9.jsonl"), texts)
+    evaluation = write_shard(odd / "evaluation.jsonl", ["nothing that the corpus has"])
+    build = ["build", "--input", shard, "--output", odd / "out", *small_flags]
+    for arguments in [
+        *[[*build, "--decontaminate", evaluation, "--work-dir", odd / "work"]] * 2,
+        ["trace", odd / "out", f"--line={shard}:1"],
+        ["report", odd / "out", "--output", odd / "page.html"],
+        ["detokenize", odd / "out"],
+        ["convert", "--input", shard, "--output", f"{odd}.jsonl", "--workers=1"],
+        [
+            "tokenize",
+            "--input",
+            shard,
+            "--output-prefix",
+            odd,
+            "--tokenizer",
+            pythia,
+            "--workers=1",
+        ],
+        ["export", odd / "out", "--format=megatron", "--output", odd / "pair", "--workers=1"],
+        ["merge", "--input", f"{odd}.bin", "--output-prefix", f"{odd}2"],
+        [
+            "replay",
+            "--input",
+            f"{odd}.bin",
+            "--output",
+            odd / "replayed",
+            "--steps=2",
+            *small_flags[1:],
+        ],
+        ["verify", odd / "replayed"],
+    ]:
+        status, _, errors = cli(*arguments)
+        assert status == 0, (arguments[0], errors)
+
+
+def test_a_full_disk_advises_only_flags_that_the_command_has(built, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+    flags = ["--format=mds", "--output", tmp_path, "--workers=1"]
+    errors = run_command("export", built, *flags, preexec_fn=limit).stderr
+    assert errors.endswith("File too large; free some space, then run again\n")

@@ -87,6 +87,7 @@ def stalled(shards, small_flags, tmp_path):
     [
         ("launcher", -signal.SIGKILL, None),
         ("group", 130, "preshuffle: interrupted; run the same command again to finish\n"),
+        ("terminated", 143, "preshuffle: interrupted; run the same command again to finish\n"),
         ("worker", 1, "preshuffle: a worker process was killed"),
     ],
 )
@@ -95,6 +96,8 @@ def test_a_stopped_build_leaves_no_process_and_resumes(
 ):
     if victim == "group":
         os.killpg(stalled.pid, signal.SIGINT)
+    elif victim == "terminated":
+        stalled.terminate()
     else:
         worker = int((tmp_path / "waiting").read_text())
         os.kill(stalled.pid if victim == "launcher" else worker, signal.SIGKILL)

@@ -56,3 +56,15 @@ def test_mixing_is_foreseen_and_checked(cli, texts, small_flags, tmp_path):
         "no source 'c'"
         in cli("plan", *flags, *small_flags, "--weight=c=0.5", "--source-field=x")[1]
     )
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--seq-length=512", "--batch-size=8"], ["--packing=truncate"]], ids=str
+)
+def test_the_size_of_the_chunks_is_foreseen(cli, small_flags, tmp_path, flags):
+    write_shard(tmp_path / "in/a.jsonl", make_texts(1500))
+    arguments = ["--input", tmp_path / "in", "--output", tmp_path / "out", *small_flags, *flags]
+    foreseen = re.fullmatch(r"([\d.]+) kB of chunks", facts(cli("plan", *arguments)[1])["output"])
+    cli("build", *arguments)
+    size = sum(path.stat().st_size for path in (tmp_path / "out/data").iterdir())
+    assert float(foreseen[1]) * 1000 == pytest.approx(size, rel=0.1)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import pipeline
 import preshuffle
-from preshuffle.planning import shuffling
+from preshuffle.planning import crowds, shuffling
 from tests import reference
 from tests.corpus import file_bytes, make_texts, read_rows, write_shard, write_shards
 from tests.generated import ROOT
@@ -212,3 +212,50 @@ def test_the_example_recipes_run(cli, recipe, tmp_path):
         status, _, error = cli("build", "--config", recipe, "--output=out", *smaller)
     assert status == 0, error
     assert preshuffle.verify(tmp_path / "out").splits["train"].batches == 20
+
+
+@pytest.mark.parametrize(
+    "recipe", [{}, {"dedup": "exact"}, {"repeat": "web=1.5", "shuffle": "none"}]
+)
+def test_crowds_of_copies_change_nothing(settings_for, tmp_path, monkeypatch, recipe):
+    corpus = records(random.Random(0).choices([*make_corpus(12), ("", "web")], k=400))
+    corpus = [record | {"n": number % 5} for number, record in enumerate(corpus)]
+    corpus[7] = corpus[9] | {"meta": {"pile_set_name": "books"}}
+    write_shards(tmp_path / "in", corpus, 5)
+    recipe |= {"source_field": FIELD, "drop_if": "n=0", "block_size": 0.008, "partitions": 2}
+    manifest = pipeline.build(settings_for(**recipe))
+    monkeypatch.setattr(crowds, "FEWEST_COPIES", 6)
+    crowded = pipeline.build(settings_for(**recipe, output=tmp_path / "crowded"))
+    assert (crowded.content_hash, crowded.accounts) == (manifest.content_hash, manifest.accounts)
+    assert len(crowded.files) > len(manifest.files) + 2
+    for sql in ["FROM {documents} ORDER BY document", "FROM {spans} ORDER BY uid, position"]:
+        assert query(tmp_path / "crowded", sql) == query(tmp_path / "out", sql)
+
+
+def test_membership_is_what_the_rows_hold(cli, small_flags, tmp_path):
+    write_shards(tmp_path / "in", records(make_corpus(300)))
+    flags = ["--steps=3", "--validation-fraction=0.1", f"--source-field={FIELD}", *small_flags]
+    summary = cli("build", "--input", tmp_path / "in", "--output", tmp_path / "out", *flags)[1]
+    table = preshuffle.membership(tmp_path / "out").read_all().sort_by("document")
+    expected = query(
+        tmp_path / "out",
+        "SELECT coalesce(sum(length), 0), min(batch_idx + 1) FILTER (s.split = 'train') "
+        "FROM {documents} LEFT JOIN {spans} s USING (document) GROUP BY document ORDER BY document",
+    )
+    assert (
+        list(zip(*table.select(["written", "first_step"]).to_pydict().values(), strict=True))
+        == expected
+    )
+    assert 0 < len(table["first_step"].drop_null()) < table["split"].to_pylist().count("train") / 4
+    assert "preshuffle.membership" in summary
+
+
+def test_a_weighted_run_reports_its_passes(cli, small_flags, tmp_path):
+    write_shards(tmp_path / "in", records(make_corpus(1000)))
+    flags = ["--input", tmp_path / "in", "--output", tmp_path / "out", *small_flags]
+    flags += ["--steps=10", "--weight=code=0.5", f"--source-field={FIELD}"]
+    foreseen, summary = cli("plan", *flags)[1], cli("build", *flags)[1]
+    tokens = sum(each.tokens for each in preshuffle.verify(tmp_path / "out").sources.values())
+    passes = f"{10 * 4 * 32 / tokens:.2f} passes"
+    assert f"1 chunk, {passes}," in summary and f"33 tokens, {passes}" in foreseen
+    assert "epoch" not in summary

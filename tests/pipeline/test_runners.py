@@ -9,6 +9,7 @@ import yaml
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.local_job_service import LocalJobServicer
 
+import pipeline
 from pipeline import Settings
 from pipeline.flags import _JOB_SERVER_FLAGS, Parser, parse_job
 from pipeline.runners import choose_runner
@@ -169,3 +170,8 @@ def test_a_failure_is_one_line(reports, kind, message):
     error = job_error("j", "FAILED", reports)
     assert type(error) is kind
     assert str(error) == message or str(error) == f"{message} runner's logs say more"
+
+
+def test_a_small_job_starts_few_processes_whatever_is_asked(shards, settings_for):
+    assert pipeline.prepare(settings_for(workers=64)).workers == 2
+    assert pipeline.prepare(settings_for(workers=64, steps=10**7)).workers == 64

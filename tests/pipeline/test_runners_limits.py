@@ -47,7 +47,7 @@ def test_every_parallel_step_follows_a_shuffle(job):
     leaves = [t for t in graph.components.transforms.values() if not t.subtransforms]
     producers = {output: leaf for leaf in leaves for output in leaf.outputs.values()}
     names = "TokenizeTask RouteIndex SelectDocuments ShuffleDocuments SortDocuments PackSequences"
-    names += " CutSpans AssemblePart WriteChunk"
+    names += " SelectCrowds CutSpans AssemblePart WriteChunk"
     for name in names.split():
         (step,) = (leaf for leaf in leaves if f"/{name}/ParDo" in leaf.unique_name)
         chain = [step]

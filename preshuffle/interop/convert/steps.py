@@ -25,10 +25,11 @@ from preshuffle.formats.hashing import checksum, content_hashes
 from preshuffle.formats.order import keyed, ranges, salt
 from preshuffle.interop.convert.launch import ConvertJob
 from preshuffle.interop.files import FileList, PlannedFile, list_files, publish_files, result_of
+from preshuffle.reading.records import RECORD_WEIGHT
 from preshuffle.running.counts import Counts, add_up, only
 from preshuffle.running.exchange import Keyed
 from preshuffle.running.run import Progress, read_checked
-from preshuffle.running.tasks import Task, read_tasks, scan_task
+from preshuffle.running.tasks import ShardsRead, Task, read_tasks, scan_task, shard_checksums
 
 # `key` decides a line's place in the shuffle. Each `json` ends with its line break.
 LINES = pa.schema({"key": pa.uint64(), "json": pa.large_binary()})
@@ -63,6 +64,7 @@ def read_lines(job: ConvertJob, task: Task) -> Iterator[Any]:
             if len(lines := pa.concat_tables(tables)):
                 yield _store(job, (task.first_shard, block), path, lines)
         yield add_up(counts)
+    yield ShardsRead(task.first_shard, portion.checksums)
 
 
 def _to_lines(job: ConvertJob, kept: pa.Table, shard_number: int) -> pa.Table:
@@ -104,7 +106,7 @@ def _line_bytes(table: pa.Table) -> list[memoryview]:
 def count_ranges(job: ConvertJob, files: Iterable[StoredLines]) -> Iterator[int]:
     """Chooses ranges of about a block each. Only now is the size of compressed input known."""
     stored = list(files)
-    wanted = -(-sum(each.size for each in stored) // job.block_bytes)
+    wanted = -(-sum(each.size + RECORD_WEIGHT * each.count for each in stored) // job.block_bytes)
     yield max(1, min(wanted, sum(each.count for each in stored)))
 
 
@@ -119,7 +121,7 @@ def sort_lines(job: ConvertJob, key_range: int, lines: pa.Table) -> Iterator[Sto
 
 
 def plan_files(job: ConvertJob, reports: Iterable[Any]) -> Iterator[FileList]:
-    reports = list(reports)
+    shard_checksums(job, reports := list(reports))
     stored = sorted(only(StoredLines, reports), key=lambda each: each.place)
     counts = msgspec.structs.replace(add_up(reports), kept=sum(each.count for each in stored))
     paths = (job.path_for(shard.name) for shard in read_tasks(job).shards)

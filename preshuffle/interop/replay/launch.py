@@ -51,16 +51,14 @@ def launch_replay(settings: ReplaySettings, run: Run) -> Replay | None:
     given = find_maps(settings.index_maps, pair.name, settings) if settings.index_maps else None
     others = (pair.index_file, *(describe(array.url) for array in given or ()))
     inputs = (*pair.corpus.slices, *others)
-
-    def difference(old: Manifest) -> str | None:
-        return _difference(old, settings) or rerun.files_difference(run, old, inputs)
-
-    old, is_built = rerun.find_dataset(run, settings.output, settings.overwrite, difference)
+    old, is_built = rerun.find_dataset(
+        run, settings, inputs, lambda old: _difference(old, settings)
+    )
     if is_built:
         return None
     asked = (settings.steps or 0) * settings.batch_size * settings.row_length
     worth_starting = 1 + max(asked, pair.arrays.token_count) // _TOKENS_WORTH_A_PROCESS
-    run = run.extended(Run, workers=settings.workers or min(run.workers, worth_starting))
+    run = run.extended(Run, workers=run.workers_for(settings.workers, worth_starting))
     begin(run)
     order, maps = _order(run, old, pair, given, settings)
     stream = lay_out(run, order, pair.arrays, settings)

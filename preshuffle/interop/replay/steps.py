@@ -14,6 +14,7 @@ from preshuffle.building.assemble import send_tokens
 from preshuffle.building.finish import stage_dataset
 from preshuffle.building.schemas import SPANS
 from preshuffle.formats.hashing import file_checksum
+from preshuffle.formats.journal import Journal
 from preshuffle.formats.layout import SPLITS, Layout, Split, token_type
 from preshuffle.formats.manifest import Accounts, SourceSummary, TokenAccounts
 from preshuffle.interop.replay.launch import Replay, recorded
@@ -23,7 +24,6 @@ from preshuffle.planning.packing import cut_rows
 from preshuffle.reading.shards import Shard
 from preshuffle.running.counts import Counts, add_up
 from preshuffle.running.exchange import Keyed
-from preshuffle.running.output import Journal
 from preshuffle.running.run import Progress, conclude
 
 _HIGHEST_ID = 2**31 - 1
@@ -42,6 +42,7 @@ class ReplayPlan:
     layouts: dict[Split, Layout]
     # Of the replay's inputs, in their order.
     checksums: list[str]
+    document_length: float
 
 
 def list_inputs(job: Replay, _: bytes) -> range:
@@ -98,7 +99,8 @@ def plan_replay(job: Replay, scans: Iterable[Scan]) -> Iterator[Any]:
     yield Progress("cut", found=layout.rows * layout.row_length)
     yield Progress("assemble", found=layout.batches)
     yield Progress("write", found=layout.batches)
-    yield ReplayPlan({"train": layout}, [scan.checksum for scan in ordered])
+    length = job.stream.used_tokens / job.stream.used_sequences
+    yield ReplayPlan({"train": layout}, [scan.checksum for scan in ordered], length)
 
 
 def place_spans(job: Replay, number: int) -> Iterator[Any]:
@@ -149,6 +151,9 @@ def finish_replay(job: Replay, reports: Iterable[Any], plan: ReplayPlan) -> Iter
 
 def _draw_up(job: Replay, reports: Sequence[Any], plan: ReplayPlan) -> Journal:
     """What was written is counted in the chunks; every other figure comes from the launcher."""
+    for file in job.inputs:
+        with storage.unchanged(file.url, file.listed):
+            pass
     counts, stream = add_up(reports), job.stream
     source = SourceSummary(
         documents=stream.used_sequences,

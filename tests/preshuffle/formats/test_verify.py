@@ -1,6 +1,5 @@
 """Each of verify's checks can fail, and names the file."""
 
-import json
 import shutil
 
 import pyarrow as pa
@@ -8,18 +7,14 @@ import pyarrow.parquet as pq
 import pytest
 import xxhash
 
+from tests.corpus import edit_manifest
+
 CHUNK = "data/train-000050.parquet"
 
 
 @pytest.fixture
 def dataset(built, tmp_path):
     return shutil.copytree(built, tmp_path / "copy")
-
-
-def edit_manifest(dataset, edit):
-    manifest = json.loads((dataset / "manifest.json").read_text())
-    edit(manifest)
-    (dataset / "manifest.json").write_text(json.dumps(manifest))
 
 
 def rewrite(dataset, edit=None, schema=None, row_group_size=4):
@@ -31,7 +26,9 @@ def rewrite(dataset, edit=None, schema=None, row_group_size=4):
     changed = pa.Table.from_pylist(rows, schema or table.schema)
     pq.write_table(changed, dataset / CHUNK, row_group_size=row_group_size)
     data = (dataset / CHUNK).read_bytes()
+    footer = data[-8 - int.from_bytes(data[-8:-4], "little") :]
     facts = {"size": len(data), "checksum": xxhash.xxh3_128_hexdigest(data)}
+    facts["footer_checksum"] = xxhash.xxh3_128_hexdigest(footer)
     edit_manifest(
         dataset, lambda m: next(f for f in m["files"] if f["path"] == CHUNK).update(facts)
     )
@@ -51,7 +48,7 @@ DAMAGE = {
     "tokenizer/tokenizer.json: does not match": lambda d: flip_a_bit(
         d / "tokenizer/tokenizer.json"
     ),
-    "data/x.parquet: is no chunk": lambda d: shutil.copy(d / CHUNK, d / "data/x.parquet"),
+    "data/x.parquet: is no file": lambda d: shutil.copy(d / CHUNK, d / "data/x.parquet"),
     f"{CHUNK}: has the wrong schema": lambda d: rewrite(d, schema=WIDE),
     f"{CHUNK}: has 17 row groups for 25": lambda d: rewrite(d, row_group_size=6),
     f"{CHUNK}: batch 26 does not hold uid": lambda d: rewrite(d, lambda r: r.update(uid=0)),
@@ -63,10 +60,13 @@ DAMAGE = {
         d, lambda r: r.update(token_ids=[60000] * 33)
     ),
     "manifest.json: its content_hash": lambda d: rewrite(d, lambda r: r["token_ids"].reverse()),
-    "manifest.json: the accounts do not balance": lambda d: edit_manifest(
+    "manifest: the accounts do not balance": lambda d: edit_manifest(
         d, lambda m: m["accounts"]["documents"].update(kept=1)
     ),
-    "the manifest does not list it": lambda d: edit_manifest(d, lambda m: m.update(files=[])),
+    "it does not list": lambda d: edit_manifest(d, lambda m: m["files"].pop(0)),
+    "train-000025.parquet: does not match its footer_checksum": lambda d: edit_manifest(
+        d, lambda m: m["files"][0].update(footer_checksum="0" * 32)
+    ),
     "outside the dataset": lambda d: edit_manifest(d, lambda m: m["files"][0].update(path="../x")),
     "upgrade preshuffle": lambda d: edit_manifest(d, lambda m: m.update(format_version=99)),
     "manifest.json is damaged": lambda d: (d / "manifest.json").write_text("{"),

@@ -2,7 +2,6 @@ import itertools
 import json
 import pickle
 
-import msgspec
 import numpy as np
 import pytest
 
@@ -10,7 +9,7 @@ from preshuffle import DataError, Dataset, UsageError
 from preshuffle.loading.cursor import Cursor
 from preshuffle.loading.feed import Feed, Position, reshuffled
 from preshuffle.loading.settings import BatchSettings, OrderSettings, RankSettings
-from tests.corpus import read_rows
+from tests.corpus import edit_manifest, read_rows
 
 MASK = 50_000
 EVERYTHING = {"shuffle_seed": 5, "mlm": True, "mask_id": MASK, "position_ids": True}
@@ -146,9 +145,7 @@ def test_padding_and_boundaries_match_a_plain_loop(request, name, multiple):
 
 
 def test_a_bos_marks_documents_when_there_is_no_eos(copy):
-    manifest = json.loads((copy / "manifest.json").read_text())
-    manifest["tokenizer"] |= {"prefix": [0], "suffix": []}
-    (copy / "manifest.json").write_bytes(msgspec.json.encode(manifest))
+    edit_manifest(copy, lambda manifest: manifest["tokenizer"].update(prefix=[0], suffix=[]))
     batch = feed_of(copy, 100, position_ids=True)[Position(0, 0)]
     assert ((batch["position_ids"] == 0) == (batch["input_ids"] == 0))[:, 1:].all()
 

@@ -83,3 +83,31 @@ def test_the_longest_zstd_window_is_read(tmp_path: Path) -> None:
     assert zstandard.get_frame_parameters(sink.getvalue()).window_size == 2**31
     skippable = b"\x50\x2a\x4d\x18\x02\0\0\0hi"
     assert read_capped(tmp_path / "a.jsonl.zst", [skippable, sink.getvalue()] * 2) == "6"
+
+
+@pytest.mark.parametrize(
+    ("kind", "before", "value", "after"),
+    [
+        ("jsonl", b'{"text":"a","m":[', b"{},", b'{}],"n":NaN}'),
+        ("jsonl", b'{"text":[', b"[],", b"[]]}"),
+        ("json", b'[{"text":[', b"{},", b"{}]}]"),
+        ("csv", b"text\n", b"ab,", b"\n"),
+    ],
+)
+def test_a_record_of_millions_of_values_is_refused(tmp_path, kind, before, value, after):
+    frames = map(zstandard.compress, [before, value * 5_000_000, after])
+    assert "over 4,194,304 values" in read_capped(tmp_path / f"a.{kind}.zst", frames)
+
+
+def test_values_that_are_passed_over_and_commas_in_a_text_do_not_count(tmp_path):
+    record = (
+        b'{"text":"' + b",[" * 3_000_000 + b'","m":[' + b"0," * 5_000_000 + b'0]}\n{"text":"a"}\n\n'
+    )
+    assert read_capped(tmp_path / "a.jsonl", [record]) == "6000001"
+
+
+@pytest.mark.parametrize("small_rows", [0, 300])
+def test_a_parquet_row_of_millions_of_values_is_refused(tmp_path, small_rows):
+    lists = pa.ListArray.from_arrays([0] * (small_rows + 1) + [5_000_000], pa.repeat("", 5_000_000))
+    pq.write_table(pa.table({"text": lists}), file := io.BytesIO())
+    assert "over 4,194,304 values" in read_capped(tmp_path / "a.parquet", [file.getvalue()])

@@ -138,7 +138,7 @@ def test_a_changed_or_removed_file_is_noticed(tmp_path: Path) -> None:
     os.utime(path, ns=(1, 1))
     assert find(str(path)).shards[0].version != shard.version
     path.write_bytes(RECORD * 2)
-    with pytest.raises(DataError, match="stopped changing"):
+    with pytest.raises(DataError, match="changed while"):
         list(ShardReader(shard, ReadSettings()))
     path.unlink()
     with pytest.raises(DataError, match="cannot be read"):
@@ -151,4 +151,22 @@ def test_pieces_do_not_depend_on_the_compression(tmp_path: Path) -> None:
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(content, 1))
     shards = find(str(tmp_path)).shards
     plain, packed = ([p.size for p in ShardReader(shard, ReadSettings())] for shard in shards)
-    assert (plain, len(plain), sum(plain)) == (packed, 3, len(content))
+    assert (plain, len(plain), sum(plain)) == (packed, 14, len(content) + 64 * 400_000)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "record", "end"),
+    [
+        ("a.jsonl", b"", b'"a"\n', b""),
+        ("a.json", b"[", b'"a",', b"]"),
+        ("a.csv", b"text\n", b"a\n", b""),
+        ("a.txt", b"", b"a\n\n", b""),
+    ],
+)
+def test_a_flood_of_tiny_records_comes_in_pieces(tmp_path, name, start, record, end):
+    (tmp_path / name).write_bytes(start + record * 70_000 + end)
+    pieces = list(ShardReader(find(str(tmp_path)).shards[0], ReadSettings()))
+    lines = [piece.parse().lines for piece in pieces]
+    assert max(map(len, lines)) <= 2**15 and sum(map(len, lines)) == 70_000
+    assert lines[-1][-1] == 1 + (start + record * 69_999).count(b"\n")
+    assert sum(piece.size for piece in pieces) > 64 * 70_000

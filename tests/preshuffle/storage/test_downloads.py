@@ -130,3 +130,24 @@ def test_a_slice_is_all_that_is_asked_for(web, url, monkeypatch):
     )
     assert storage.read(url, 1000, 2000) == DATA[1000:2000]
     assert [request.headers["Range"] for request in sent] == ["bytes=1000-1999"]
+
+
+@pytest.mark.parametrize("faults", [[416], ["drop", 416], ["drop", 416, "drop", 416]], ids=str)
+def test_a_bare_416_is_not_the_end_of_the_file(web, url, any_server, faults):
+    web.faults = list(faults) if web.etags else faults[-1:]
+    assert storage.read(url) == DATA
+    assert not web.faults
+
+
+def test_a_server_that_only_answers_416_is_an_error(web, url):
+    web.faults = [416] * 50
+    with pytest.raises(OSError, match="does not send the file"):
+        storage.read(url)
+
+
+def test_a_change_is_noticed_on_a_server_with_ranges_but_no_versions(web, url):
+    web.etags, web.faults = False, ["drop"]
+    with storage.open_read(url) as file:
+        (web.folder / "file").write_bytes(DATA[::-1])
+        with pytest.raises(OSError, match="changed while"):
+            file.read()

@@ -1,0 +1,45 @@
+"""Keeps the copies of one text, however many, from all going to one partition of the index.
+
+A *crowd* is the records of a block that have the same text and source, and are all kept or all
+dropped, if the block has many with that text. Only its first record goes to the text's partition,
+to be given the number of its copy. The others then count on from there.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from preshuffle.arrays import Ints, column, run_starts
+from preshuffle.formats.documents import is_kept
+from preshuffle.planning.selection import source_names, source_numbers
+
+# It changes no row: fewer copies than this simply travel one by one.
+FEWEST_COPIES = 1024
+
+
+class Crowds(NamedTuple):
+    """The rows of each crowd in input order, crowd after crowd, and the size of each."""
+
+    rows: Ints
+    sizes: Ints
+
+
+def find_crowds(index: pa.Table) -> Crowds:
+    high = column(index, "hash_high")
+    # The top bits rule out nearly every record, without a sort.
+    top = (high >> np.uint64(48)).astype(np.int64)
+    rows = np.flatnonzero(np.bincount(top)[top] >= FEWEST_COPIES)
+    some = index.select(["hash_low", "source", "dropped"]).take(rows)
+    sources = source_numbers(some, source_names(some))
+    keys = [is_kept(some), sources, column(some, "hash_low"), high[rows]]
+    order = np.lexsort(keys)
+    return Crowds(rows[order], np.diff(run_starts(*(each[order] for each in keys))))
+
+
+def stand_ins(index: pa.Table) -> tuple[Ints, Ints]:
+    """Returns the rows that travel, and the size of the crowd that each stands for, or 0."""
+    crowds, sizes = find_crowds(index), np.zeros(len(index), np.int64)
+    sizes[crowds.rows] = -1
+    sizes[crowds.rows[np.cumsum(crowds.sizes) - crowds.sizes]] = crowds.sizes
+    return np.flatnonzero(sizes >= 0), sizes[sizes >= 0]
