@@ -1,18 +1,20 @@
 """The `preshuffle` command: picks the subcommand, and turns errors into a line and a status."""
 
+import contextlib
 import gc
 import io
+import logging
 import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import preshuffle
 from pipeline.commands import COMMANDS, full_parser, new_parser
 from pipeline.flags import UnknownFlag
 from preshuffle.errors import DataErrors, PreshuffleError, UsageError, plain_errors
-from preshuffle.messages import as_line, nearest
+from preshuffle.messages import LOGGER, as_line, nearest
 
 
 class _Terminated(KeyboardInterrupt):
@@ -21,7 +23,7 @@ class _Terminated(KeyboardInterrupt):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        with plain_errors():
+        with plain_errors(), _printing_warnings():
             status = _dispatch(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
             return status
@@ -49,6 +51,21 @@ def console_script() -> int:
     # Spares the interpreter a last collection of all that Beam imported.
     gc.freeze()
     return status
+
+
+@contextlib.contextmanager
+def _printing_warnings() -> Iterator[None]:
+    """Prints the library's warnings as they are, however Beam has set logging up."""
+
+    def show(record: logging.LogRecord) -> bool:
+        print(record.getMessage(), file=sys.stderr)
+        return False
+
+    LOGGER.addFilter(show)
+    try:
+        yield
+    finally:
+        LOGGER.removeFilter(show)
 
 
 def _terminate(*_: object) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline.summary import input_facts, source_facts
+from pipeline.summary import input_facts, source_facts, tokenizer_facts
 from preshuffle.arrays import Tokens, column, gather, offsets
 from preshuffle.building.estimate import Forecast, Sample, compression, forecast, take_sample
 from preshuffle.building.job import Job
@@ -42,7 +42,7 @@ def preview(settings: Settings) -> tuple[list[tuple[str, str]], str]:
         *input_facts([shard.size for shard in shards], inputs.listing.passed_over),
         ("sample", f"{amount(sample.stored_bytes, 'B')}, {counted(len(sample.index), 'record')}"),
         *([("dropped there", dropped)] if dropped else []),
-        ("tokenizer", f"{job.tokenizer.name} (engine: {job.tokenizer.engine})"),
+        *tokenizer_facts(job.tokenizer),
         ("documents", f"{amount(expected.documents)} in an epoch"),
         ("tokens", f"{amount(expected.epoch_tokens)} in an epoch"),
         ("batches", f"{expected.batches:,} of {shape}, {expected.all_passes:.2f} passes"),
@@ -50,7 +50,8 @@ def preview(settings: Settings) -> tuple[list[tuple[str, str]], str]:
         ("scratch", amount(sample.store_bytes + expected.row_bytes, "B")),
         ("output", f"{amount(chunk_bytes, 'B')} of chunks"),
     ]
-    return [*facts, *_sources(expected), *_warnings(sample, expected, settings)], row
+    facts += [*_sources(expected), *(("warning", each) for each in inputs.warnings)]
+    return [*facts, *_warnings(sample, expected, settings)], row
 
 
 def _sources(expected: Forecast) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from preshuffle.formats.layout import DOCUMENTS_FOLDER
-from preshuffle.formats.manifest import DocumentAccounts, Manifest
+from preshuffle.formats.manifest import DocumentAccounts, Manifest, TokenizerSpec
 from preshuffle.interop.files import Result
 from preshuffle.messages import amount, counted
 from preshuffle.running.tasks import TaskList
@@ -33,7 +33,7 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if manifest.settings.get("steps") and tokens.left_over and manifest.has(DOCUMENTS_FOLDER):
         yield "note", "kept documents may be in no row; preshuffle.membership says which are"
     if manifest.tokenizer:
-        yield "tokenizer", f"{manifest.tokenizer.name} (engine: {manifest.tokenizer.engine})"
+        yield from tokenizer_facts(manifest.tokenizer)
     sizes = {file.path: file.size for file in manifest.files}
     for split, summary in manifest.splits.items():
         layout = summary.layout
@@ -65,6 +65,16 @@ def input_facts(sizes: Sequence[int], passed_over: Sequence[str]) -> Iterator[tu
     yield "input", f"{counted(len(sizes), 'shard')}, {amount(sum(sizes), 'B')}"
     if passed_over:
         yield "passed over", _some(passed_over)
+
+
+def tokenizer_facts(spec: TokenizerSpec, no_eos: str = "none") -> Iterator[tuple[str, str]]:
+    yield "tokenizer", f"{spec.name} (engine: {spec.engine})"
+    # The manifests of the first release have only the ids.
+    texts = dict(spec.token_texts)
+    for label, ids, verb in ("BOS", spec.prefix, "starts"), ("EOS", spec.suffix, "ends"):
+        tokens = ", ".join(f"{texts[i]} (id {i})" if i in texts else f"id {i}" for i in ids)
+        absent = no_eos if label == "EOS" else "none"
+        yield label, f"{tokens} {verb} each document" if ids else absent
 
 
 def _document_counts(documents: DocumentAccounts) -> str:

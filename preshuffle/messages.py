@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from preshuffle.errors import DataError
 
+LOGGER = logging.getLogger("preshuffle")
 # Control characters but tab and newline, direction overrides, and undecodable bytes of file names.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -49,6 +50,10 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     return f"{shown} and {len(every) - most:,} more" if len(every) > most else shown
 
 
+def one_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")
+
+
 def error_at(name: str, line: int | None, problem: str, unit: str = "line") -> DataError:
     place = f"{name} {unit} {line}" if line else name
     return DataError(printable(f"{place}: {problem}"))
@@ -68,6 +73,10 @@ def nearest(word: str, known: Iterable[str]) -> str:
     longer = [each for each in candidates if each.startswith(word) and len(word) > 4]
     close = longer or difflib.get_close_matches(word, candidates, n=1, cutoff=0.7)
     return f"; did you mean {close[0]}?" if close else ""
+
+
+def warn(problem: str) -> None:
+    LOGGER.warning("warning: %s", as_line(problem))
 
 
 @contextlib.contextmanager

@@ -1,12 +1,15 @@
 """Makes shards for tests, runs the command, and reads what a build wrote."""
 
 import gzip
+import io
 import json
 import random
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
 
@@ -106,3 +109,27 @@ def edit_manifest(dataset, edit):
     manifest.pop("checksum", None)
     edit(manifest)
     (dataset / "manifest.json").write_text(json.dumps(manifest))
+
+
+def as_tar(members, **options):
+    """Takes each member's content by its path, or by its whole header."""
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w", **options) as archive:
+        for name, content in members.items():
+            data = content.encode() if isinstance(content, str) else content
+            header = tarfile.TarInfo(name) if isinstance(name, str) else name
+            header.size = len(data)
+            archive.addfile(header, io.BytesIO(data))
+    return file.getvalue()
+
+
+def as_arrow(texts, new=pa.ipc.new_stream, rows=None, **options):
+    file, table = io.BytesIO(), pa.table({"text": texts})
+    with new(file, table.schema, **options) as writer:
+        writer.write_table(table, rows)
+    return file.getvalue()
+
+
+def as_parquet(texts):
+    pq.write_table(pa.table({"text": texts}), file := io.BytesIO())
+    return file.getvalue()

@@ -73,7 +73,7 @@ def tokenize(parser: flags.Parser, arguments: Sequence[str]) -> None:
     settings, beam_args = flags.parse_job(parser, TokenizeSettings, arguments)
 
     from pipeline.driver import Command
-    from pipeline.summary import summarize_files
+    from pipeline.summary import summarize_files, tokenizer_facts
     from preshuffle.formats.megatron import megatron_dtype
     from preshuffle.interop.files import take_result
     from preshuffle.interop.tokenize.launch import launch_tokenize
@@ -86,9 +86,7 @@ def tokenize(parser: flags.Parser, arguments: Sequence[str]) -> None:
         return
     result, spec = take_result(job), job.tokenizer
     facts, counts = list(summarize_files(tasks, result, settings.without_effect)), result.counts
-    facts.append(("tokenizer", f"{spec.name} (engine: {spec.engine})"))
-    ending = f"id {spec.suffix[0]} ends each document" if spec.suffix else None
-    facts.append(("EOS", ending or "none; --append-eos would end each document with one"))
+    facts += tokenizer_facts(spec, "none; --append-eos would end each document with one")
     if settings.cn_whole_word_segment:
         grown = f"{spec.highest_id + 1:,} tokens with the marked forms"
         facts.append(("vocabulary", f"{grown}, in {shown(output.url)}_tokenizer/"))

@@ -26,11 +26,11 @@ from preshuffle.running.tasks import ShardsRead, Task, scan_task
 def open_shard(job: TextJob, shard: Shard, whole_records: bool = False) -> ShardReader:
     """Opens a shard for the text and for all else that the job looks at."""
     whole_records |= bool(job.settings.functions)
-    return ShardReader(shard, job.read_settings(shard), job.fields, whole_records)
+    return ShardReader(shard, job.settings, job.fields, whole_records)
 
 
 def parse(pieces: Sequence[tuple[Shard, Piece]]) -> list[Parsed]:
-    return [Parsed(shard.name, shard.source, piece.parse()) for shard, piece in pieces]
+    return [Parsed(piece.name, shard.source, piece.parse()) for shard, piece in pieces]
 
 
 def make_documents(job: TextJob, parsed: Sequence[Parsed]) -> tuple[pa.Table, Counts]:

@@ -1,5 +1,6 @@
 """Checks the filters at launch, and reads what they take from files: code, evaluation texts."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -17,7 +18,7 @@ from preshuffle.reading.shards import Shard, find_shards
 
 # The reader's remedies name the corpus's flags, which do not apply to these files.
 _REMEDIES = {
-    r"set --input-format.*": "name it .jsonl, .json, .parquet, .csv, .tsv or .txt",
+    r"set --input-format.*": "name it .jsonl, .json, .parquet, .arrow, .csv, .tsv or .txt",
     r"set --encoding.*": "convert it to UTF-8",
     r"--text-field": "--decontaminate-field",
     r"--input\b": "--decontaminate",
@@ -72,7 +73,7 @@ def _texts(settings: FilterSettings) -> tuple[list[str], list[str]]:
     texts, places = [], []
     unseen = dict.fromkeys(settings.decontaminate_field)
     for shard in find_shards(InputSettings(input=settings.decontaminate), ReadSettings()).shards:
-        found: set[tuple[int, str]] = set()
+        found: set[tuple[str, int, str]] = set()
         problem = "no text"
         for field in settings.decontaminate_field:
             absences: list[str] = []
@@ -83,28 +84,28 @@ def _texts(settings: FilterSettings) -> tuple[list[str], list[str]]:
                 problem = absences[0]
         if not found:
             raise error_at(shard.name, None, f"{problem}; set --decontaminate-field")
-        for line, text in sorted(found):
+        for file, line, text in sorted(found):
             texts.append(text)
-            places.append(f"{shard.name}:{line}")
+            places.append(f"{file}:{line}")
     for field in unseen:
         raise UsageError(f"no file has text in {quoted(field)}; check --decontaminate-field")
     return texts, places
 
 
-def _field_texts(shard: Shard, field: str, absences: list[str]) -> Iterator[tuple[int, str]]:
-    """Yields lines and texts. Notes in `absences` what the reader says where `field` is not."""
+def _field_texts(shard: Shard, field: str, absences: list[str]) -> Iterator[tuple[str, int, str]]:
+    """Yields files, lines and texts. Notes in `absences` what is said where `field` is not."""
     read = ReadSettings(text_field=(field,), doc_boundary="line", on_bad_record="skip")
     absent = re.compile(rf"no {re.escape(quoted(field))} (field|column) \(found .*\)")
     try:
         for piece in ShardReader(shard, read):
             records = piece.parse()
-            yield from zip(records.lines, records.texts, strict=True)
+            yield from zip(itertools.repeat(piece.name), records.lines, records.texts)
             for reject in records.rejects:
                 if absent.match(reject.detail):
                     absences[:] = absences or [reject.detail]
                 elif reject.reason == "bad_record":
                     problem = f"{reject.detail}; mend it or check --decontaminate-field"
-                    raise error_at(shard.name, reject.line, problem)
+                    raise error_at(piece.name, reject.line, problem)
     except PreshuffleError as error:
         # A table without the column fails as a whole.
         if not (match := absent.search(str(error))):

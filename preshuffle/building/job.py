@@ -11,8 +11,7 @@ from preshuffle.filtering.filters import Filters, load_filters
 from preshuffle.formats.layout import token_type
 from preshuffle.formats.manifest import TokenizerSpec
 from preshuffle.reading.records import RECORD_WEIGHT
-from preshuffle.reading.settings import LabelSettings, ReadSettings
-from preshuffle.reading.shards import Shard
+from preshuffle.reading.settings import LabelSettings
 from preshuffle.running.run import Run
 
 
@@ -46,9 +45,6 @@ class TextJob(Run):
     @property
     def filters(self) -> Filters:
         return load_filters(self.settings, self.filters_url)
-
-    def read_settings(self, shard: Shard) -> ReadSettings:
-        return self.settings
 
 
 @dataclass(frozen=True, kw_only=True)

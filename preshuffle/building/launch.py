@@ -16,18 +16,20 @@ from preshuffle.filtering.settings import FilterSettings
 from preshuffle.formats.hashing import checksum
 from preshuffle.formats.manifest import Manifest, TokenizerSpec
 from preshuffle.formats.metadata import to_json
+from preshuffle.messages import warn
 from preshuffle.planning.mixing import check_names
+from preshuffle.reading.advice import input_warnings
 from preshuffle.reading.settings import LabelSettings, ReadSettings
 from preshuffle.reading.shards import Listing, find_shards
 from preshuffle.running.output import STORES_FOLDER
 from preshuffle.running.run import Run, begin, remove_own
 from preshuffle.running.tasks import TaskList, plan_tasks, write_tasks
-from preshuffle.tokenizing.resolve import resolve_tokenizer
+from preshuffle.tokenizing.resolve import eos_warnings, resolve_tokenizer
 
 J = TypeVar("J", bound=TextJob)
 T = TypeVar("T", bound=TokenJob)
 # Raise this when the same input and settings would give other blocks, indexes or receipts.
-_STORE_VERSION = 3
+_STORE_VERSION = 4
 _BYTES_WORTH_A_PROCESS = 2**20
 
 
@@ -38,6 +40,7 @@ class Inputs:
     settings: TextSettings
     listing: Listing
     filters: bytes
+    warnings: list[str]
 
     def new_job(self, run: Run, kind: type[J], **fields: Any) -> J:
         """Returns a job whose scratch folder holds what its workers load."""
@@ -57,6 +60,9 @@ class Inputs:
         return (asked.steps or 0) * asked.batch_size * asked.row_length // 4
 
     def divide_shards(self, job: TextJob) -> None:
+        """Writes the job's tasks. It will now run, so the warnings are due."""
+        for warning in self.warnings:
+            warn(warning)
         stored = storage.sizes(job.store) if isinstance(job, TokenJob) else {}
         tasks = plan_tasks(self.listing.shards, job.workers, job.block_bytes, stored)
         write_tasks(job, TaskList(tasks, self.listing.passed_over))
@@ -105,7 +111,8 @@ def find_inputs(settings: Settings, exclude: list[str]) -> TokenInputs:
         raise UsageError(f"--seq-length {settings.seq_length} holds only special tokens; raise it")
     filters = prepare_filters(settings)
     check_fields(settings, settings, listing.shards)
-    return TokenInputs(settings, listing, filters, tokenizer, tokenizer_file)
+    warnings = input_warnings(listing, settings) + eos_warnings(settings, tokenizer, tokenizer_file)
+    return TokenInputs(settings, listing, filters, warnings, tokenizer, tokenizer_file)
 
 
 def new_build(settings: Settings, inputs: TokenInputs, run: Run, replaces: str | None) -> Job:

@@ -35,7 +35,7 @@ def refuse_text_settings(settings: Settings, shards: Sequence[Shard]) -> None:
         each
         for each in options.options(ReadSettings)
         if each.name == "split_long_docs"
-        or (len(pairs) == len(shards) and each.name != "max_record_size")
+        or (len(pairs) == len(shards) and each.name not in ("max_record_size", "exclude"))
     ]
     for each in asked:
         if getattr(settings, each.name) != each.default:

@@ -57,6 +57,8 @@ class TokenizerSpec(msgspec.Struct, frozen=True):
     pad_id: TokenId | None
     mask_id: TokenId | None
     special_ids: tuple[TokenId, ...]
+    token_texts: tuple[tuple[TokenId, str], ...] = ()
+    """How each id of `prefix` and `suffix` is spelled."""
 
 
 class InputFile(msgspec.Struct, frozen=True, kw_only=True):

@@ -49,14 +49,21 @@ class Tracer:
         return any(each.name.lower().endswith(".idx") for each in self._manifest.inputs)
 
     def _shard(self, file: str) -> str:
-        """Takes a shard's name, its path or URL, or an end of that which fits no other shard."""
+        """Takes a shard's name, its path or URL, or an end of that which fits no other shard.
+
+        The path of a member may follow that of an archive.
+        """
         inputs = self._manifest.inputs
-        file, url = as_recorded([file, storage.shown(storage.absolute(file))])
-        names = (
-            [each.name for each in inputs if each.name == file]
-            or [each.name for each in inputs if each.url == url]
-            or [each.name for each in inputs if each.url.endswith(f"/{file}")]
-        )
+        names: list[str] = []
+        for end in (end for end in range(len(file), 0, -1) if file[end : end + 1] in "/"):
+            url = storage.shown(storage.absolute(file[:end]))
+            shard, member, url = as_recorded([file[:end], file[end:], url])
+            names = names or (
+                [each.name + member for each in inputs if each.name == shard]
+                or [each.name + member for each in inputs if each.url == url]
+                or [each.name + member for each in inputs if each.url.endswith(f"/{shard}")]
+            )
+        file = as_recorded(file)
         # Texts from a pipeline of the user's own have a file name, but there is no such input.
         if len(names) == 1 or not inputs:
             return names[0] if names else file

@@ -99,4 +99,4 @@ def pair_names(listing: Listing) -> set[str]:
 
 def passing_over(listing: Listing, names: set[str]) -> Listing:
     shards = [shard for shard in listing.shards if shard.name not in names]
-    return Listing(shards, sorted({*listing.passed_over, *names}))
+    return Listing(shards, sorted({*listing.passed_over, *names}), listing.warnings)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from preshuffle import storage
 from preshuffle.messages import error_at
+from preshuffle.reading.folders import is_hidden
 
 _GLOB = re.compile(r"[*?\[]")
 
@@ -63,7 +64,7 @@ def _walk(folder: str, real: str, exclude: tuple[str, ...], seen: set[str]) -> I
     with os.scandir(folder) as scan:
         entries = sorted(scan, key=lambda entry: entry.name)
     for entry in entries:
-        if _is_hidden(entry.name):
+        if is_hidden(entry.name):
             continue
         target = os.path.realpath(entry) if entry.is_symlink() else f"{real}/{entry.name}"
         if entry.is_dir():
@@ -126,12 +127,8 @@ def _store_folder(folder: str, pattern: str) -> Iterator[FoundFile]:
     matches = re.compile(glob_translate(pattern or "*")).match
     for name, entry in storage.entries(folder).items():
         parts = name.split("/")
-        if any(not part or _is_hidden(part) for part in parts):
+        if any(not part or is_hidden(part) for part in parts):
             continue
         # A glob that matches a folder matches what is in it.
         if any(matches("/".join(parts[: n + 1])) for n in range(len(parts))):
             yield _remote_file(f"{folder}/{name}", entry, named=False)
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "lost+found")

@@ -4,7 +4,7 @@ import re
 
 from preshuffle import storage
 from preshuffle.errors import DataError
-from preshuffle.messages import printable
+from preshuffle.messages import error_at
 from preshuffle.reading.settings import ReadSettings
 
 _FORMATS = {
@@ -13,10 +13,14 @@ _FORMATS = {
     "json": "json",
     "parquet": "parquet",
     "pq": "parquet",
+    "arrow": "arrow",
+    "arrows": "arrow",
+    "feather": "arrow",
     "csv": "csv",
     "tsv": "tsv",
     "txt": "text",
     "text": "text",
+    **dict.fromkeys(["tar", "tgz", "tbz", "tbz2", "txz", "tzst"], "tar"),
 }
 _COMPRESSIONS = {
     "zst": "zstd",
@@ -36,6 +40,7 @@ _COMPANION = re.compile(
     | (dataset_infos?|dataset_dict|dataset-metadata|datapackage|croissant|state|stats|index
         |meta|metadata|manifest|config|schema)\.json
     | manifest\.txt | _success | _(common_)?metadata | thumbs\.db | desktop\.ini | .*\.crc
+    | cache-[0-9a-f]{16}\w*\.arrow  # What `datasets` leaves beside a table that it has mapped.
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -58,14 +63,14 @@ def known_format(url: str, read: ReadSettings) -> str | None:
     return _FORMATS.get(extensions[-1]) if extensions else None
 
 
-def input_format(url: str, read: ReadSettings) -> str:
-    found = known_format(url, read)
-    if found is None:
-        raise DataError(
-            f"{printable(storage.shown(url))}: the extension names no format that can be read; "
-            "set --input-format to jsonl, json, parquet, csv, tsv or text"
-        )
-    return found
+def input_format(url: str, read: ReadSettings) -> str | None:
+    return known_format(url, read) or read.format_of_others
+
+
+def no_format(name: str) -> DataError:
+    problem = "the extension names no format that can be read"
+    formats = "jsonl, json, parquet, arrow, csv, tsv or text"
+    return error_at(name, None, f"{problem}; set --input-format to {formats}")
 
 
 def is_companion(url: str) -> bool:

@@ -2,13 +2,25 @@
 
 import errno
 import functools
+import io
+import itertools
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import IO
 
 from preshuffle import storage
-from preshuffle.messages import error_at
-from preshuffle.reading import delimited, json_array, jsonl, names, streams, text
-from preshuffle.reading.records import Piece, ReadRequest
+from preshuffle.formats.signatures import (
+    HEAD_SIZE,
+    TABLES,
+    is_tar,
+    refuse_binary,
+    refuse_foreign,
+    table_format,
+)
+from preshuffle.messages import error_at, listed, printable
+from preshuffle.reading import delimited, folders, json_array, jsonl, names, streams, text
+from preshuffle.reading.records import Piece, ReadRequest, passed_over
 from preshuffle.reading.settings import ReadSettings
 from preshuffle.reading.shards import Shard
 
@@ -19,6 +31,10 @@ _STREAMED: dict[str, Callable[[Iterator[bytes], ReadRequest], Iterator[Piece]]] 
     "tsv": functools.partial(delimited.pieces, usual="\t"),
     "text": text.pieces,
 }
+# A table's checksum needs one pass over the file and decoding another; up to this size they share.
+_IN_MEMORY = 32 << 20
+# OpenWebText is archives in an archive.
+_DEEPEST_ARCHIVE = 4
 
 
 class ShardReader(streams.StoredBytes):
@@ -43,6 +59,7 @@ class ShardReader(streams.StoredBytes):
     def __iter__(self) -> Iterator[Piece]:
         shard = self._shard
         super().__init__()
+        self._data_members, self._other_members = 0, list[str]()
         try:
             with storage.unchanged(shard.url, shard.listed), storage.open_read(shard.url) as file:
                 yield from self._pieces(file)
@@ -57,16 +74,110 @@ class ShardReader(streams.StoredBytes):
         # A web server need not tell a file's size, which then stands as 0.
         if shard.size and self.bytes_read != shard.size:
             raise error_at(shard.name, None, str(storage.changed(shard.url).strerror))
+        if self._other_members and not self._data_members:
+            found = f"found {listed(self._other_members)}"
+            problem = f"the archive holds no data files ({found}); set --input-format"
+            raise error_at(shard.name, None, problem)
 
     def _pieces(self, file: IO[bytes]) -> Iterator[Piece]:
         url, request = self._shard.url, self._request
         kind = names.input_format(url, request.read)
-        if kind == "parquet":
-            # Arrow is slow to load, and only this format needs it.
-            from preshuffle.reading import parquet
+        if kind in TABLES and self._shard.size > _IN_MEMORY:
+            head = file.read(HEAD_SIZE)
+            file.seek(0)
+            if table_format(head) == kind:
+                yield from self._table(file, kind, request, range(self._shard.size))
+                file.seek(0)
+                self.bytes_read = 0
+                for _ in self.read(file):
+                    pass
+                return
+        yield from self._file(self.read(file), names.compression(url), kind, request, depth=0)
 
-            return parquet.pieces(file, self._shard.size, self, request)
-        content = streams.decompress(self.read(file), request.name, names.compression(url))
-        return _STREAMED[kind](
-            streams.as_utf8(content, request.name, request.read.encoding), request
-        )
+    def _file(
+        self,
+        stored: Iterator[bytes],
+        compression: str | None,
+        kind: str | None,
+        request: ReadRequest,
+        depth: int,
+    ) -> Iterator[Piece]:
+        """Reads a shard or a member. A tar archive is read as one, whatever `kind` says."""
+        start, name = self.bytes_read, request.name
+        head, content = streams.peek(streams.decompress(stored, name, compression))
+        if is_tar(head) or (kind == "tar" and head and not any(head)):
+            yield from self._archive(content, request, depth + 1)
+            return
+        if depth and kind is None:
+            yield self._pass_over(request)
+            return
+        self._data_members += 1
+        refuse_foreign(head, name, kind)
+        if kind is None:
+            raise names.no_format(name)
+        if kind in _STREAMED:
+            head, content = streams.peek(streams.as_utf8(content, name, request.read.encoding))
+            refuse_binary(head, name)
+            yield from _STREAMED[kind](content, request)
+        elif head and kind == "tar":
+            problem = (
+                f"not a tar archive (it starts with {head[:16]!r}); fetch it again or rename it"
+            )
+            raise error_at(name, None, problem)
+        elif head:
+            with _seekable(content) as file:
+                yield from self._table(file, kind, request, range(start, self.bytes_read))
+
+    def _table(
+        self, file: IO[bytes], kind: str, request: ReadRequest, stored: range
+    ) -> Iterator[Piece]:
+        """`bytes_read` follows the rows through the `stored` bytes, for progress and estimates."""
+        # Arrow is slow to load, and only these formats need it.
+        from preshuffle.formats.parquet import on_bad_bytes
+        from preshuffle.reading import arrow, parquet, tables
+
+        def damaged(cause: str) -> Exception:
+            problem = f"the {TABLES[kind]} data is truncated or corrupt ({cause})"
+            return error_at(request.name, None, f"{problem}; fetch the file again")
+
+        batches = (arrow if kind == "arrow" else parquet).batches(file, request)
+        with on_bad_bytes(damaged):
+            for piece, share in tables.pieces(batches, request):
+                self.bytes_read = stored.start + int(share * len(stored))
+                yield piece
+        self.bytes_read = stored.stop
+
+    def _archive(self, steps: Iterator[bytes], request: ReadRequest, depth: int) -> Iterator[Piece]:
+        """Reads the members as the files of a folder are read."""
+        from preshuffle.reading import tar
+
+        if depth > _DEEPEST_ARCHIVE:
+            raise error_at(request.name, None, "archives are nested too deeply; unpack them")
+        root, read = f"{request.name}/", request.read
+        for path, content in tar.members(steps, request.name):
+            if any(map(folders.is_hidden, path.split("/"))):
+                continue
+            member = replace(request, name=root + printable(path))
+            if not (excluded := folders.excluded_by(read.exclude, root, path)):
+                folders.refuse_log(root, path)
+            if excluded or not content or names.is_companion(path) or folders.in_side_folder(path):
+                yield self._pass_over(member)
+            else:
+                kind = names.input_format(path, read)
+                yield from self._file(content, names.compression(path), kind, member, depth)
+
+    def _pass_over(self, member: ReadRequest) -> Piece:
+        if len(self._other_members) < 4:
+            self._other_members.append(member.name.removeprefix(f"{self._shard.name}/"))
+        return passed_over(member)
+
+
+def _seekable(steps: Iterator[bytes]) -> IO[bytes]:
+    """Returns the content in memory or, if it is large, in a file that has no name."""
+    head = streams.take(steps, _IN_MEMORY + 1)
+    if len(head) <= _IN_MEMORY:
+        return io.BytesIO(head)
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file.writelines(itertools.chain([head], steps))
+    file.seek(0)
+    return file

@@ -24,7 +24,7 @@ class Reject(msgspec.Struct, frozen=True):
     """A record that gave no text."""
 
     line: int
-    reason: Literal["null_text", "empty_text", "bad_record"]
+    reason: Literal["null_text", "empty_text", "bad_record", "passed_over"]
     detail: str = ""
 
 
@@ -62,6 +62,11 @@ class Piece:
     _request: ReadRequest
     _fill: Callable[["Collector"], None]
 
+    @property
+    def name(self) -> str:
+        """The shard's, followed by the member's path if the shard is an archive."""
+        return self._request.name
+
     def parse(self) -> Records:
         collector = Collector(self._request)
         try:
@@ -70,6 +75,12 @@ class Piece:
         except MemoryError:
             problem = f"{self.size:,} bytes of records do not fit in memory; make them smaller"
             raise error_at(self._request.name, None, problem) from None
+
+
+def passed_over(member: ReadRequest) -> Piece:
+    """Stands for a member of an archive that is no data, so that the accounts name it."""
+    reject = Reject(0, "passed_over")
+    return Piece(RECORD_WEIGHT, member, lambda collector: collector.records.rejects.append(reject))
 
 
 def in_pieces(
@@ -147,13 +158,13 @@ class Collector:
         self.records.rejects.append(Reject(line, "bad_record", problem))
 
     def _text(self, record: dict[str, Any], path: str) -> str | None:
-        value = look_up(record, path)
+        value = look_up(record, path, through_lists=True)
         if value is None or isinstance(value, str):
             return value
         if isinstance(value, float) and math.isnan(value):
             return None  # How pandas spells a missing value.
         if value is ABSENT:
-            raise BadRecord(no_field(path, record), "set --text-field")
+            raise BadRecord(no_field(path, _paths(record, path)), "set --text-field")
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
             return "\n\n".join(value)  # As the Pile's own reader does.
         if isinstance(value, bytes):
@@ -161,32 +172,61 @@ class Collector:
                 return value.decode(self.request.read.encoding)
             except UnicodeError:
                 raise bad_bytes(self.request.read) from None
-        if isinstance(value, dict):
-            found = listed(f"{path}.{key}" for key in value)
-            raise BadRecord(f"{quoted(path)} is an object (found {found})", "set --text-field")
-        kind = "a list that is not all text" if isinstance(value, list) else quoted(str(value))
-        raise BadRecord(
-            f"{quoted(path)} is {kind} ({type(value).__name__}), not text",
-            "set --text-field, or --on-bad-record skip",
-        )
+        if keys := _keys(value):
+            kind = "an object" if isinstance(value, dict) else "a list of objects"
+            found = listed(f"{path}.{key}" for key in keys)
+            raise BadRecord(f"{quoted(path)} is {kind} (found {found})", "set --text-field")
+        kind = f"{quoted(str(value))} ({type(value).__name__})"
+        if isinstance(value, list):
+            kind = f"a list of {' and '.join(sorted({type(item).__name__ for item in value}))}"
+        remedy = "set --text-field, or --on-bad-record skip"
+        raise BadRecord(f"{quoted(path)} is {kind}, not text", remedy)
+
+
+def _keys(value: Any) -> dict[str, None]:
+    """Returns the keys of an object, or of the objects in a list."""
+    items = value if isinstance(value, list) else [value]
+    return {key: None for item in items if isinstance(item, dict) for key in item}
+
+
+def _paths(record: dict[str, Any], missing: str) -> list[str]:
+    """Returns the record's fields, and those inside the one in which `missing` was looked for."""
+    outer = missing.rpartition(".")[0]
+    inside = _keys(look_up(record, outer, through_lists=True))
+    return [*(f"{outer}.{key}" for key in inside), *record]
 
 
 def no_field(path: str, found: Iterable[str]) -> str:
     return f"no {quoted(path)} field (found {listed(found)})"
 
 
-def look_up(record: dict[str, Any], path: str) -> Any:
+def look_up(record: dict[str, Any], path: str, *, through_lists: bool = False) -> Any:
     """Returns the value at a dotted path, or ABSENT. A key that has a dot in it comes first."""
     if path in record:
         return record[path]
     end = len(path)
     while (end := path.rfind(".", 0, end)) >= 0:
-        inner = record.get(path[:end], ABSENT)
+        inner, rest, value = record.get(path[:end], ABSENT), path[end + 1 :], ABSENT
         if inner is None:
             return None
-        if isinstance(inner, dict) and (value := look_up(inner, path[end + 1 :])) is not ABSENT:
+        if isinstance(inner, dict):
+            value = look_up(inner, rest, through_lists=through_lists)
+        elif through_lists and isinstance(inner, list):
+            value = _from_each(inner, rest)
+        if value is not ABSENT:
             return value
     return ABSENT
+
+
+def _from_each(items: list[Any], path: str) -> Any:
+    """Returns one flat list of the values at `path`. An object, such as a call, may lack one."""
+    if not all(isinstance(item, dict | None) for item in items):
+        return ABSENT
+    found = [item and look_up(item, path, through_lists=True) for item in items]
+    if items and all(value is ABSENT for value in found):
+        return ABSENT
+    lists = (value if isinstance(value, list) else [value] for value in found)
+    return [each for values in lists for each in values if each not in (None, ABSENT, "", {})]
 
 
 def top_keys(paths: Iterable[str]) -> list[str]:

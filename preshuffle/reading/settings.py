@@ -6,6 +6,7 @@ from typing import Literal
 
 from preshuffle.errors import UsageError
 from preshuffle.options import Group, option
+from preshuffle.reading.folders import matcher
 
 _MOST_FILE_NUMBERS = 1_000_000
 
@@ -37,15 +38,24 @@ class InputSettings(Group):
 class ReadSettings(Group):
     """Reading."""
 
-    input_format: Literal["auto", "jsonl", "json", "parquet", "csv", "tsv", "text"] = option(
-        "auto",
-        "How every input is read; auto goes by each file's extension. json is one array or JSON "
-        "Lines. zstd, gzip, bzip2 and xz are undone in any case.",
+    exclude: tuple[str, ...] = option(
+        (),
+        "Leave out the files, folders and members of archives whose path ends in a match of this "
+        "quoted glob, such as 'test-*'. Repeat it for several.",
+        metavar="GLOB",
+    )
+    input_format: Literal["auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "text"] = (
+        option(
+            "auto",
+            "How every input is read; auto goes by each file's extension. json is one array or "
+            "JSON Lines. zstd, gzip, bzip2, xz and tar are undone in any case.",
+        )
     )
     text_field: tuple[str, ...] = option(
         ("text",),
         "The field or column that holds the text; a dotted path such as page.body reaches a "
-        "nested one. Repeat it to join several, such as a title and an abstract.",
+        "nested one, and messages.content each in a list. Repeat it to join several, such as a "
+        "title and an abstract.",
         metavar="FIELD",
     )
     text_joiner: str = option(
@@ -91,6 +101,8 @@ class ReadSettings(Group):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for glob in self.exclude:
+            matcher(glob)
         if not self.text_field or not all(self.text_field):
             raise UsageError("--text-field needs the name of a field, such as text")
         if self.doc_separator is not None and self.doc_boundary != "blank-line":
@@ -106,6 +118,11 @@ class ReadSettings(Group):
             raise UsageError(
                 f"--encoding takes a name such as utf-8, cp1252 or gbk, not {self.encoding!r}"
             ) from None
+
+    @property
+    def format_of_others(self) -> str | None:
+        """The format of a file whose name gives none."""
+        return None
 
     @property
     def most_values(self) -> int:

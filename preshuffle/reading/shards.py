@@ -11,10 +11,11 @@ import msgspec
 from preshuffle import storage
 from preshuffle.errors import UsageError
 from preshuffle.messages import error_at, listed, printable
-from preshuffle.reading import names, pairs
+from preshuffle.reading import folders, names, pairs
 from preshuffle.reading.listing import FoundFile
 from preshuffle.reading.own_files import find_own_files
 from preshuffle.reading.settings import InputSettings, ReadSettings, parse_file_numbers
+from preshuffle.reading.sorting import Sorter
 
 
 class Shard(msgspec.Struct, frozen=True):
@@ -40,10 +41,11 @@ class Shard(msgspec.Struct, frozen=True):
 
 
 class Listing(msgspec.Struct, frozen=True):
-    """The shards, sorted by URL, and the names of the files beside them that are not data."""
+    """The shards, sorted by URL, and the names of the files beside them that are not read."""
 
     shards: list[Shard]
     passed_over: list[str]
+    warnings: list[str] = []
 
 
 def find_shards(
@@ -54,11 +56,10 @@ def find_shards(
         raise UsageError("no input; set --input to a file, folder, glob or URL")
     numbers = parse_file_numbers(settings.file_numbers) if settings.file_numbers else None
     chosen: dict[str, tuple[FoundFile, str]] = {}
-    others: set[str] = set()
+    sorter = Sorter(read)
     for given in settings.input:
         source, path = split_source(given)
-        data, rest = _sort_out(path, *_list(path, numbers, tuple(exclude), read), read)
-        others.update(rest)
+        data = sorter.data_among(path, *_list(path, numbers, tuple(exclude), read))
         for file in data if numbers is None else _numbered(path, data, numbers):
             if file.fault:
                 raise error_at(file.url, None, file.fault)
@@ -72,12 +73,13 @@ def find_shards(
                 chosen[file.identity] = file, source
     files = sorted(chosen.values())
     urls = [file.url for file, _ in files]
-    root = _common_folder(urls)
+    root = folders.common_folder(urls)
     shards = [
         Shard(file.url, name, file.size, file.version, source)
         for (file, source), name in zip(files, _unique_names(urls, root), strict=True)
     ]
-    return Listing(shards, [_name(url, root) for url in sorted(others.difference(urls))])
+    passed_over = [_name(url, root) for url in sorted(sorter.others.difference(urls))]
+    return Listing(shards, passed_over, list(sorter.warnings(urls)))
 
 
 def split_source(given: str) -> tuple[str, str]:
@@ -111,30 +113,6 @@ def _list(
         raise error_at(storage.shown(path), None, problem) from error
 
 
-def _sort_out(
-    path: str, files: list[FoundFile], derived: set[str], read: ReadSettings
-) -> tuple[list[FoundFile], list[str]]:
-    """Returns the files that are data, and the URLs of the rest."""
-    data, others = pairs.take_pairs([file for file in files if file.url not in derived], read)
-    rest = sorted(derived)
-    for file in others:
-        if file.named:
-            names.input_format(file.url, read)
-        if file.named or (names.known_format(file.url, read) and not names.is_companion(file.url)):
-            data.append(file)
-        else:
-            rest.append(file.url)
-    if not files:
-        raise error_at(
-            storage.shown(path), None, "no such file, or none outside the output; check --input"
-        )
-    if not data:
-        found = listed(map(names.base_name, rest), 4)
-        problem = f"no data files (found {found}); set --input-format, or name a file with --input"
-        raise error_at(storage.shown(path), None, problem)
-    return data, rest
-
-
 def _numbered(path: str, files: list[FoundFile], numbers: list[int]) -> list[FoundFile]:
     by_number = collections.defaultdict(list)
     for file in files:
@@ -145,13 +123,6 @@ def _numbered(path: str, files: list[FoundFile], numbers: list[int]) -> list[Fou
             problem = f"no shard numbered {number} (found {found}); check --file-numbers"
             raise error_at(storage.shown(path), None, problem)
     return [file for number in numbers for file in by_number[number]]
-
-
-def _common_folder(urls: list[str]) -> str:
-    folder = storage.shown(urls[0]).rpartition("/")[0] + "/"
-    while folder and not all(url.startswith(folder) for url in urls):
-        folder = folder[: folder.rfind("/", 0, -1) + 1]
-    return folder
 
 
 def _name(url: str, root: str) -> str:

@@ -13,6 +13,7 @@ from typing import IO, NamedTuple, Protocol
 import numpy as np
 import xxhash
 
+from preshuffle.formats.signatures import HEAD_SIZE, is_tar, refuse_foreign
 from preshuffle.messages import error_at, too_long
 from preshuffle.reading.records import PIECE_SIZE, RECORD_WEIGHT, ReadRequest
 
@@ -91,21 +92,30 @@ _FRAMES: dict[str, Callable[[], _Frame]] = {
 }
 
 
-def _take(steps: Iterator[bytes], size: int) -> bytes:
+def take(steps: Iterator[bytes], size: int) -> bytes:
     """Consumes steps until they come to `size` bytes or end."""
-    head = b""
-    while len(head) < size and (data := next(steps, None)) is not None:
-        head += data
-    return head
+    taken = []
+    while size > 0 and (data := next(steps, None)) is not None:
+        taken.append(data)
+        size -= len(data)
+    return b"".join(taken)
+
+
+def peek(steps: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """Returns the first bytes, and the steps from their start."""
+    first = take(steps, HEAD_SIZE)
+    return first[:HEAD_SIZE], itertools.chain([first], steps)
 
 
 def decompress(stored: Iterator[bytes], name: str, expected: str | None) -> Iterator[bytes]:
     """Undoes whichever compression the first bytes announce; the name `expected` one, or none."""
-    head = _take(stored, 10)
-    stored = itertools.chain([head], stored)
+    head, stored = peek(stored)
+    if is_tar(head):  # It starts with a member's name, which may be anything.
+        return stored
     if signature := _SIGNATURE.match(head):
         return _frames(stored, name, str(signature.lastgroup))
     if expected and head:
+        refuse_foreign(head, name, None)
         problem = f"not {expected} data (it starts with {head[:16]!r}); fetch it again or rename it"
         raise error_at(name, None, problem)
     return stored
@@ -147,7 +157,7 @@ def as_utf8(steps: Iterator[bytes], name: str, encoding: str) -> Iterator[bytes]
     """Returns the content in UTF-8, unchecked, without a byte order mark."""
     if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
         steps = _transcode(steps, name, encoding)
-    return itertools.chain([_take(steps, 3).removeprefix(codecs.BOM_UTF8)], steps)
+    return itertools.chain([take(steps, 3).removeprefix(codecs.BOM_UTF8)], steps)
 
 
 def _transcode(steps: Iterator[bytes], name: str, encoding: str) -> Iterator[bytes]:

@@ -1,18 +1,17 @@
 """Turns a tokenizer's files into one clean tokenizer.json and the roles of its special tokens."""
 
+import contextlib
 import dataclasses
-import tempfile
-from pathlib import Path
-from typing import Any
 
-import msgspec
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from preshuffle.errors import UsageError
-from preshuffle.tokenizing import sources
+from preshuffle.messages import one_line
+from preshuffle.tokenizing import kinds, vocabularies
+from preshuffle.tokenizing.configuration import ROLES, Configuration
+from preshuffle.tokenizing.cuts import Preprocessing
 from preshuffle.tokenizing.sources import TokenizerFiles
 
-_ROLES = ("eos", "bos", "pad", "mask")
 # Older repositories leave these to the defaults of a transformers class.
 _CUSTOMARY = {"pad": ("[PAD]", "<pad>"), "mask": ("[MASK]", "<mask>")}
 
@@ -48,107 +47,86 @@ class Definition:
 
 def define(source: TokenizerFiles) -> Definition:
     """Reads `source`. transformers, which takes seconds to import, is used only if it must be."""
-    names = _named_roles(source)
-    if sources.TOKENIZER in source.files:
-        tokenizer = _parse(source)
-    else:
-        tokenizer, names = _convert(source)
+    configuration = Configuration(source)
+    tokenizer, names = _load(source, configuration)
+    names |= configuration.role_names
     tokenizer.no_padding()
     tokenizer.no_truncation()
     if getattr(tokenizer.model, "dropout", None) is not None:
         tokenizer.model.dropout = None
     if not tokenizer.get_vocab_size():
         raise UsageError(f"tokenizer {source.name} has no tokens; check --tokenizer")
-    _add_configured_tokens(tokenizer, source, names)
+    _add_configured_tokens(tokenizer, configuration, names)
     added = tokenizer.get_added_tokens_decoder()
     special = {token.content: i for i, token in added.items() if token.special}
-    roles = {role: _role_id(role, names, special, source) for role in _ROLES}
+    roles = {role: _role_id(role, names, special, configuration) for role in ROLES}
     data = tokenizer.to_str().encode()
     return Definition(tokenizer, data, roles, tuple(sorted(special.values())))
 
 
+def _load(source: TokenizerFiles, configuration: Configuration) -> vocabularies.Loaded:
+    if source.kind == kinds.TOKENIZER:
+        tokenizer = _parse(source)
+        if configuration.contradicts(Preprocessing.read(tokenizer.to_str().encode())):
+            # Only the tokenizer's class knows if it obeys the option. Its own code is never run.
+            with contextlib.suppress(UsageError):
+                return vocabularies.from_transformers(source)[0], {}
+        return tokenizer, {}
+    if source.kind == kinds.TEKKEN:
+        return vocabularies.from_tekken(source)
+    if source.kind == kinds.TIKTOKEN:
+        raise UsageError(
+            f"{source.name} is a tiktoken vocabulary, not a valid SentencePiece model or "
+            "tokenizer.json, and says neither how to split text nor which tokens are special; "
+            "set --tokenizer to the model's tokenizer.json"
+        )
+    if configuration.family:
+        return vocabularies.from_transformers(source)
+    if source.kind == kinds.VOCAB:
+        prefixed = configuration.settings.get("add_prefix_space") is True
+        return vocabularies.from_merges(source, prefixed)
+    raise UsageError(
+        f"{source.name} is a list of words, which does not say whether to lower the case; put its "
+        "tokenizer_config.json beside it, or set --tokenizer to a tokenizer.json"
+    )
+
+
 def _parse(source: TokenizerFiles) -> Tokenizer:
     try:
-        return Tokenizer.from_buffer(source.files[sources.TOKENIZER])
+        return Tokenizer.from_buffer(source.files[kinds.TOKENIZER])
     except BaseException as error:  # A panic in Rust is not an Exception.
         if isinstance(error, KeyboardInterrupt):
             raise
         raise UsageError(
-            f"{source.name} is not a valid tokenizer.json ({sources.one_line(error)}); "
-            "check --tokenizer"
+            f"{source.name} is not a valid tokenizer.json ({one_line(error)}); check --tokenizer"
         ) from error
-
-
-def _convert(source: TokenizerFiles) -> tuple[Tokenizer, dict[str, str]]:
-    with tempfile.TemporaryDirectory() as folder, sources.quiet():
-        for file, data in source.files.items():
-            Path(folder, file).write_bytes(data)
-        try:
-            from transformers import AutoTokenizer
-
-            loaded = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, local_files_only=True
-            )
-            tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
-        except Exception as error:
-            raise UsageError(
-                f"{source.name} has no tokenizer.json and transformers cannot make one "
-                f"({sources.one_line(error)}); set --tokenizer to a tokenizer.json"
-            ) from error
-    names = {role: getattr(loaded, f"{role}_token") for role in _ROLES}
-    return tokenizer, {role: str(name) for role, name in names.items() if name}
-
-
-def _config(source: TokenizerFiles, file: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(source.files.get(file, b"{}"), type=dict[str, Any])
-    except msgspec.DecodeError as error:
-        if file == sources.MODEL_CONFIG:  # Any program's config.json may lie beside a tokenizer.
-            return {}
-        raise UsageError(f"{file} of {source.name}: {error}; repair or remove it") from error
-
-
-def _named_roles(source: TokenizerFiles) -> dict[str, str]:
-    """Returns the text of each role's token, with the precedence that transformers gives."""
-    config = _config(source, sources.TOKENIZER_CONFIG)
-    legacy = _config(source, sources.SPECIAL_TOKENS_MAP)
-    merged = legacy | config if "added_tokens_decoder" in config else config | legacy
-    names = {}
-    for role in _ROLES:
-        token = merged.get(f"{role}_token")
-        name = token.get("content") if isinstance(token, dict) else token
-        if name and isinstance(name, str):
-            names[role] = name
-    return names
 
 
 def _add_configured_tokens(
-    tokenizer: Tokenizer, source: TokenizerFiles, names: dict[str, str]
+    tokenizer: Tokenizer, configuration: Configuration, names: dict[str, str]
 ) -> None:
-    """Adds the tokens that only tokenizer_config.json lists, as transformers does on loading."""
+    """Adds the tokens that only the other files list, in the order that transformers does."""
     present = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
-    listed = _config(source, sources.TOKENIZER_CONFIG).get("added_tokens_decoder") or {}
-    try:
-        for _, fields in sorted(listed.items(), key=lambda item: int(item[0])):
-            if fields["content"] not in present:
-                present[fields["content"]] = token = AddedToken(**fields)
-                tokenizer.add_tokens([token])
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UsageError(
-            f"{sources.TOKENIZER_CONFIG} of {source.name}: bad added_tokens_decoder; "
-            "repair or remove it"
-        ) from error
+    for _, token in configuration.numbered_tokens():
+        known = present.get(token.content)
+        if known is None or (configuration.overrides_tokens and known != token):
+            present[token.content] = token
+            tokenizer.add_tokens([token])
+    for token in configuration.special_tokens():
+        if token.content not in present:
+            present[token.content] = token
+            tokenizer.add_tokens([token])
     for name in names.values():
         if name not in present or not present[name].special:
             tokenizer.add_special_tokens([present.get(name, name)])
 
 
 def _role_id(
-    role: str, names: dict[str, str], special: dict[str, int], source: TokenizerFiles
+    role: str, names: dict[str, str], special: dict[str, int], configuration: Configuration
 ) -> int | None:
     if role in names:
         return special.get(names[role])
-    configured = _config(source, sources.MODEL_CONFIG).get(f"{role}_token_id")
+    configured = configuration.model.get(f"{role}_token_id")
     if isinstance(configured, int) and configured in special.values():
         return configured
     return next((special[name] for name in _CUSTOMARY.get(role, ()) if name in special), None)

@@ -49,6 +49,8 @@ def _probe_texts(steps: Preprocessing) -> list[str]:
     # The scripts that workers trust without trying each character.
     letters = [*range(0x400, 0x480), *range(0x5000, 0xA000, 97), *range(0xB000, 0xD000, 97)]
     texts += [f"a{chr(code)}'s {chr(code)}1" for code in [*letters, 0x9FFF]]
+    # An engine may leave out a step that it does not know.
+    texts += [f"a{x}b {x}" for step in steps.normalizers for x in step.get("pattern", {}).values()]
     tokens = steps.added_tokens
     for token in tokens[:: len(tokens) // 64 + 1] + tokens[-4:]:
         t = token.content

@@ -16,13 +16,25 @@ from preshuffle.formats.hashing import checksum, sealed, unsealed
 from preshuffle.formats.manifest import SENTENCEPIECE_FILE, EngineName, TokenizerSpec, versions
 from preshuffle.formats.metadata import to_json
 from preshuffle.messages import as_line
-from preshuffle.tokenizing import sources
+from preshuffle.tokenizing import kinds, sources
 from preshuffle.tokenizing.settings import TokenizerSettings
-from preshuffle.tokenizing.sources import TOKENIZER, TokenizerFiles
+from preshuffle.tokenizing.sources import TokenizerFiles
 
 if TYPE_CHECKING:
     from preshuffle.tokenizing.definition import Definition
     from preshuffle.tokenizing.sentencepiece_model import SentencePieceModel
+
+_ENDS_OF_TURN = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|EOT|>", "<|end|>"}
+_ENDS_OF_TURN |= {"<|return|>", "<end_of_turn>", "<|end_of_turn|>", "<|END_OF_TURN_TOKEN|>"}
+# The likeliest first: many vocabularies also hold </s> as an ordinary token.
+_ENDS_OF_TEXT = (
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<｜end▁of▁sentence｜>",
+    "<eos>",
+    "<EOS_TOKEN>",
+    "</s>",
+)
 
 
 def resolve_tokenizer(
@@ -47,6 +59,20 @@ def resolve_tokenizer(
     return resolved
 
 
+def eos_warnings(settings: TokenizerSettings, spec: TokenizerSpec, data: bytes) -> list[str]:
+    """An instruction-tuned model's files name its end of turn, which parted no documents."""
+    texts = dict(spec.token_texts)
+    eos = texts[spec.suffix[-1]] if spec.suffix and settings.eos is None else None
+    if eos not in _ENDS_OF_TURN:
+        return []
+    likely = next((token for token in _ENDS_OF_TEXT if token.encode() in data), None)
+    remedy = f"set --eos '{likely}', the likely" if likely else "set --eos to the"
+    return [
+        f"the EOS of {spec.name} is {eos}, which ends a turn in a chat; for pre-training, "
+        f"{remedy} end-of-text token"
+    ]
+
+
 def _resolve(
     source: sources.TokenizerFiles,
     settings: TokenizerSettings,
@@ -56,13 +82,13 @@ def _resolve(
     # Imported here so that a launch that finds its answer in the cache loads no engine.
     from preshuffle.tokenizing.definition import define
     from preshuffle.tokenizing.probe import choose_engine
+    from preshuffle.tokenizing.sentencepiece_folder import configured_model
     from preshuffle.tokenizing.sentencepiece_model import SentencePieceModel
 
     parse_special = settings.special_tokens == "parse"
     definition: Definition | SentencePieceModel
-    if source.is_sentencepiece:
-        (data,) = source.files.values()
-        definition = SentencePieceModel(source.name, data)
+    if source.kind == SENTENCEPIECE_FILE:
+        definition = configured_model(source)
         if parse_special:
             raise UsageError(
                 f"SentencePiece never reads a control token from text, so {source.name} cannot "
@@ -90,7 +116,7 @@ def _resolve(
     spec = TokenizerSpec(
         name=as_line(storage.shown(source.name)),
         revision=source.revision,
-        file=SENTENCEPIECE_FILE if source.is_sentencepiece else sources.TOKENIZER,
+        file=SENTENCEPIECE_FILE if source.kind == SENTENCEPIECE_FILE else kinds.TOKENIZER,
         hash=checksum(definition.data),
         engine=chosen,
         highest_id=definition.highest_id(),
@@ -102,6 +128,7 @@ def _resolve(
         pad_id=definition.roles["pad"],
         mask_id=definition.roles["mask"],
         special_ids=definition.special_ids,
+        token_texts=tuple((i, definition.token(i)) for i in sorted({*prefix, *suffix})),
     )
     return spec, definition.data
 
@@ -127,11 +154,7 @@ def _examples(definition: "Definition | SentencePieceModel") -> str:
 
 def _cache_key(source: TokenizerFiles, *settings: object) -> str:
     """Names all that a resolution depends on: files, settings, libraries and this very code."""
-    libraries = ["tokenizers", "gigatoken", "tokie"]
-    if source.is_sentencepiece:
-        libraries = ["sentencepiece"]
-    elif TOKENIZER not in source.files:
-        libraries.append("transformers")
+    libraries = ["tokenizers", "gigatoken", "tokie", "sentencepiece", "transformers"]
     code = sorted(Path(__file__).parent.glob("*.py"))
     facts = (
         source.name,

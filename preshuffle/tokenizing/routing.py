@@ -30,7 +30,7 @@ class Router:
         if name != "reference":
             self._fast = load_fast(name, data, parse_special)
             tokens = _suspect_tokens(steps.added_tokens, name == "tokie" or parse_special)
-            self.suspects = Suspects(self._fast, reference, tokens)
+            self.suspects = Suspects(self._fast, reference, tokens, steps.may_compose)
 
     def __call__(self, texts: Sequence[bytes]) -> Encoded:
         size = _PIECE_BYTES[self._name]

@@ -14,6 +14,9 @@ from google.protobuf.unknown_fields import UnknownFieldSet  # type: ignore[impor
 _TRAINER_SPEC_FIELD = 2
 _MODEL_TYPE_FIELD = 3
 _BPE = 2
+_NORMALIZER_SPEC_FIELD = 3
+_RULES_FIELD = 2
+_REMOVES_SPACES_FIELD = 4
 # Far more characters than a normalization rule looks at.
 _CONTEXT = 32
 _WINDOW_BYTES = 1024
@@ -77,6 +80,12 @@ def is_bpe(model: bytes) -> bool:
     """
     trainer = b"".join(_values(model, _TRAINER_SPEC_FIELD))
     return _values(trainer, _MODEL_TYPE_FIELD)[-1:] == [_BPE]
+
+
+def keeps_text(model: bytes) -> bool:
+    """Whether the model has no rules of normalization, and keeps every space, as Llama 2's."""
+    spec = b"".join(_values(model, _NORMALIZER_SPEC_FIELD))
+    return not any(_values(spec, _RULES_FIELD)) and _values(spec, _REMOVES_SPACES_FIELD)[-1:] == [0]
 
 
 def _values(message: bytes, number: int) -> list[Any]:

@@ -6,13 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from preshuffle.errors import UsageError
-from preshuffle.tokenizing.engines import SENTENCEPIECE_BYTES, Encoded, flatten, too_long
-from preshuffle.tokenizing.sentencepiece_cuts import BpeCutter, is_bpe
+from preshuffle.tokenizing.engines import (
+    SENTENCEPIECE_BYTES,
+    Encoded,
+    concatenate,
+    flatten,
+    too_long,
+)
+from preshuffle.tokenizing.sentencepiece_cuts import BpeCutter, is_bpe, keeps_text
+from preshuffle.tokenizing.sentencepiece_words import NO_NORMALIZATION, SPACE, WordEncoder
 
-_PIECE_BYTES = 1 << 14
+_PIECE_BYTES = 1 << 18
 # Normalization can make a text 11 times as long, and still leave this within the limit.
 _SURELY_FITS_BYTES = 1 << 20
 
@@ -24,7 +30,7 @@ class SentencePieceModel:
         self.data = data
         self._processor = _load(name, data)
 
-    @property
+    @functools.cached_property
     def roles(self) -> dict[str, int | None]:
         """The id of the "eos", "bos", "pad" and "mask" token."""
         model = self._processor
@@ -55,8 +61,21 @@ class SentencePieceModel:
         eos_id = self.roles["eos"]
         return (), () if eos_id is None else (eos_id,)
 
+    @functools.cached_property
+    def adds_space(self) -> bool:
+        """Whether a text is encoded as if a space stood before it."""
+        return bool(self._processor.normalize("a").startswith("▁"))
+
+    def matches_whole(self, token: str) -> bool:
+        """Whether `token` keeps its id among other letters, as a user-defined symbol does."""
+        return self.token_id(token) in self._processor.encode(f"the{token}s")
+
     def encode(self, texts: Sequence[bytes]) -> Encoded:
-        return flatten([self._encode_document(text) for text in texts])
+        parts: list[Encoded] = []
+        for is_long, run in itertools.groupby(texts, lambda text: len(text) > _PIECE_BYTES):
+            alike = list(run)
+            parts += map(self._encode_long, alike) if is_long else [self._encode_whole(alike)]
+        return concatenate(parts)
 
     def decode(self, ids: list[int]) -> str:
         """Spells out control tokens such as EOS, which the library would drop."""
@@ -73,22 +92,44 @@ class SentencePieceModel:
         appends = self._processor.normalize("a").endswith(("▁", " "))
         return BpeCutter(self._processor) if is_bpe(self.data) and not appends else None
 
-    def _encode_document(self, text: bytes) -> NDArray[np.uint32]:
-        if len(text) <= _PIECE_BYTES or self._cutter is None:
-            return self._encode_whole(text)
-        return np.concatenate(
-            [
-                self._encode_whole(lead + piece)[len(self._encode_whole(lead)) :]
-                for lead, piece in self._cutter.pieces(text, _PIECE_BYTES)
-            ]
-        )
+    @functools.cached_property
+    def _words(self) -> WordEncoder | None:
+        model = self._processor
+        # How an unused token is taken apart again depends on the rest of the text.
+        unused = any(map(model.is_unused, range(self.highest_id() + 1)))
+        if not is_bpe(self.data) or unused or " " in model.normalize("a b"):
+            return None
+        return WordEncoder(_load("", self.data + NO_NORMALIZATION))
 
-    def _encode_whole(self, text: bytes) -> NDArray[np.uint32]:
-        if len(text) > _SURELY_FITS_BYTES:
-            self._check_length(text)
+    @functools.cached_property
+    def _keeps_text(self) -> bool:
+        return self._cutter is not None and keeps_text(self.data)
+
+    def _normalized(self, text: bytes) -> bytes:
+        """With a space for each ▁. The library's call is slower than all the rest."""
+        if not self._keeps_text:
+            text = self._processor.normalize(text)
+        elif text and self.adds_space:
+            text = b" " + text
+        return text if text.isascii() else text.replace(SPACE, b" ")
+
+    def _encode_long(self, text: bytes) -> Encoded:
+        parts = []
+        for lead, piece in (
+            self._cutter.pieces(text, _PIECE_BYTES) if self._cutter else [(b"", text)]
+        ):
+            if len(piece) > _SURELY_FITS_BYTES:
+                self._check_length(piece)
+            ids, lengths = self._encode_whole([lead, lead + piece])
+            parts.append(ids[2 * lengths[0] :])
+        return flatten([np.concatenate(parts)])
+
+    def _encode_whole(self, texts: Sequence[bytes]) -> Encoded:
+        if self._words:
+            return self._words([self._normalized(text) for text in texts])
         # The array is much smaller than a list, but older releases lack the call.
         encode = getattr(self._processor, "encode_as_numpy", self._processor.encode)
-        return np.array(encode(text), np.uint32)
+        return flatten([np.array(encode(text), np.uint32) for text in texts])
 
     def _check_length(self, text: bytes) -> None:
         """Memory follows the normalized length, which is measured a little at a time."""
@@ -112,7 +153,7 @@ def _load(name: str, data: bytes) -> Any:
         processor.LoadFromSerializedProto(data)
     except (RuntimeError, OSError, ValueError) as error:
         raise UsageError(
-            f"{name} is not a valid SentencePiece model (Llama 3's tokenizer.model is not one); "
+            f"{name} is not a valid SentencePiece model; "
             "set --tokenizer to a whole model file or to a tokenizer.json"
         ) from error
     return processor

@@ -12,8 +12,8 @@ class TokenizerSettings(Group):
 
     tokenizer: str = option(
         "EleutherAI/pythia-70m",
-        "A Hugging Face Hub name, a folder, or a tokenizer.json or SentencePiece .model file "
-        "by path or URL.",
+        "A Hugging Face Hub name, a folder, or a file by path or URL: a tokenizer.json, a "
+        "SentencePiece model, a Tekken vocabulary, or a vocab.json beside its merges.txt.",
         metavar="NAME",
     )
     tokenizer_revision: str | None = option(

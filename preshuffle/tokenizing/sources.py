@@ -1,80 +1,73 @@
 """Finds a tokenizer's files: on the Hub, in a folder, or at a file's path or URL."""
 
+import codecs
 import contextlib
 import dataclasses
 import os
-import warnings
-from collections.abc import Iterator
-from pathlib import Path
+import re
+from collections.abc import Iterable
 
 from preshuffle import storage
 from preshuffle.errors import DataError, PreshuffleError, UsageError
 from preshuffle.formats.manifest import SENTENCEPIECE_FILE
-from preshuffle.messages import no_logs
+from preshuffle.messages import listed, one_line
+from preshuffle.tokenizing import hub, kinds
+from preshuffle.tokenizing.kinds import MERGES, REMEDY, TOKENIZER, VOCAB
 
-TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS_MAP = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
 MODEL_CONFIG = "config.json"
-_CONFIGS = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, MODEL_CONFIG)
-# What transformers can make a tokenizer.json from.
+_CONFIGS = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, MODEL_CONFIG)
+# What a folder may hold in place of a tokenizer.json.
 _VOCABULARIES = (
-    "vocab.json",
-    "merges.txt",
-    "vocab.txt",
-    "tokenizer.model",
+    VOCAB,
+    MERGES,
+    kinds.WORD_LIST,
+    kinds.TEKKEN,
+    kinds.TIKTOKEN,
+    SENTENCEPIECE_FILE,
     "spiece.model",
     "sentencepiece.bpe.model",
     "spm.model",
-    "added_tokens.json",
 )
-_REMEDY = "set --tokenizer to a Hub name, a folder, a tokenizer.json or a .model file"
+_OTHER_VOCABULARY = re.compile(r"[^.].*\.(model(\.v\w+)?|tiktoken)|(\w.*)?(vocab|merges|tekken).*")
+# The ends of the names of a vocabulary and its merges.
+_PAIRS = ((VOCAB, MERGES), ("encoder.json", "vocab.bpe"))
+# The largest that are published have about 35 MB.
+_MOST_BYTES = 256 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenizerFiles:
-    """The contents, by file name, of all the files that define a tokenizer."""
+    """All the files that define a tokenizer, each under the name that its kind has.
+
+    The vocabulary is `files[kind]`, and `file` is the name under which it was found.
+    """
 
     name: str
     revision: str | None
     files: dict[str, bytes]
-
-    @property
-    def is_sentencepiece(self) -> bool:
-        """Whether this is a bare model. A configuration beside one may add or renumber tokens."""
-        return len(self.files) == 1 and next(iter(self.files)).endswith(".model")
+    kind: str
+    file: str
 
 
 def fetch(name: str, revision: str | None) -> TokenizerFiles:
     """Reads the tokenizer that --tokenizer names. A path that exists wins over a Hub name."""
     if not _is_path(name):
-        with quiet():
-            return _from_hub(name, revision)
+        paths = hub.download(name, revision, _CONFIGS, _VOCABULARIES)
+        if all(path.name in _CONFIGS for path in paths):
+            raise UsageError(f"{name} on the Hub holds no tokenizer; {REMEDY}")
+        return _choose(name, paths[0].parent.name, {path.name: path.read_bytes() for path in paths})
     if revision is not None:
         raise UsageError(f"--tokenizer-revision is for Hub names, and {name} is a path; drop it")
     try:
-        files = _from_path(name)
+        found = _from_path(storage.absolute(name))
+    except PreshuffleError:
+        raise
     except Exception as error:  # Each file system has errors of its own.
-        raise DataError(f"cannot read tokenizer {name}: {one_line(error)}; {_REMEDY}") from error
-    if not files.keys() - set(_CONFIGS):
-        raise UsageError(f"no tokenizer found at {name}; {_REMEDY}")
-    return TokenizerFiles(name, None, files)
-
-
-def one_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Keeps the warnings and progress bars of Hugging Face's libraries off the terminal."""
-    from huggingface_hub import utils
-
-    with no_logs(), warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
-        if not utils.are_progress_bars_disabled():  # type: ignore[attr-defined]
-            stack.callback(utils.enable_progress_bars)  # type: ignore[attr-defined]
-        utils.disable_progress_bars()  # type: ignore[attr-defined]
-        yield
+        raise DataError(f"cannot read tokenizer {name}: {one_line(error)}; {REMEDY}") from error
+    return _choose(name, None, found)
 
 
 def _is_path(name: str) -> bool:
@@ -82,108 +75,71 @@ def _is_path(name: str) -> bool:
     return spelled_as_path or name.count("/") > 1 or os.path.exists(name)
 
 
-def _from_path(name: str) -> dict[str, bytes]:
-    url = storage.absolute(name)
+def _from_path(url: str) -> dict[str, bytes]:
+    if os.path.isdir(url):
+        return _from_folder(url)
+    if os.path.isfile(url) or storage.split_query(url)[0].lower().endswith((".json", ".model")):
+        return _from_file(url)
+    return _from_folder(url) or _from_file(url)
+
+
+def _from_folder(folder: str) -> dict[str, bytes]:
+    found = _read(folder, [TOKENIZER]) or _read(folder, _VOCABULARIES)
+    if found.keys() < {VOCAB, MERGES} and os.path.isdir(folder):
+        others = (entry.name for entry in os.scandir(folder) if entry.is_file())
+        found = _read(folder, sorted(filter(_OTHER_VOCABULARY.fullmatch, others)))
+        for file in list(found):
+            found |= _read(folder, _partners(file))
+    return found and found | _read(folder, _CONFIGS)
+
+
+def _from_file(url: str) -> dict[str, bytes]:
+    """A SentencePiece model that is named stands alone, whatever lies beside it."""
     path, query = storage.split_query(url)
-    if path.lower().endswith(".model") and not os.path.isdir(url):
-        return _read_present({SENTENCEPIECE_FILE: url})
-    if path.endswith(".json") or os.path.isfile(url):
-        folder = path.rpartition("/")[0] + query
-        files = _read_present({TOKENIZER: url})
-        if not files:
-            return {}
-    else:
-        folder = url
-        files = _read_present({TOKENIZER: storage.join(folder, TOKENIZER)})
-    others = _CONFIGS if files else _CONFIGS + _VOCABULARIES
-    files |= _read_present({file: storage.join(folder, file) for file in others})
-    if not files and os.path.isdir(folder):
-        models = [file for file in Path(folder).glob("*.model") if file.is_file()]
-        if len(models) == 1:
-            return {SENTENCEPIECE_FILE: models[0].read_bytes()}
-    return files
+    above, _, file = path.rpartition("/")
+    folder = above + query
+    if not (found := _read(folder, [file])):
+        return {}
+    kind = kinds.kind_of(found[file], file) or TOKENIZER
+    if kind in (VOCAB, MERGES):
+        found |= _read(folder, _partners(file)) or _read(folder, {VOCAB, MERGES} - {kind})
+    beside = {} if kind == SENTENCEPIECE_FILE else _read(folder, _CONFIGS)
+    return beside | {file if kind != TOKENIZER else TOKENIZER: found.pop(file)} | found
 
 
-def _read_present(urls: dict[str, str]) -> dict[str, bytes]:
-    files = {}
-    for file, url in urls.items():
-        with contextlib.suppress(FileNotFoundError):
-            files[file] = storage.read(url)
-    return files
+def _partners(file: str) -> list[str]:
+    """gpt2-vocab.json goes with gpt2-merges.txt."""
+    ends = [*_PAIRS, *(pair[::-1] for pair in _PAIRS)]
+    return [file.removesuffix(own) + other for own, other in ends if file.endswith(own)]
 
 
-def _from_hub(name: str, revision: str | None) -> TokenizerFiles:
-    """Asks the Hub which commit `revision` is; the files of a commit come from its cache."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    try:
-        first = _download(name, TOKENIZER, revision)
-        names = _CONFIGS if first else _CONFIGS + _VOCABULARIES
-        pinned = first.parent.name if first else revision
-        with ThreadPoolExecutor(len(names)) as pool:
-            paths = [first, *pool.map(lambda file: _download_other(name, file, pinned), names)]
-    except Exception as error:
-        raise _explain(error, name, revision) from error
-    found = [path for path in paths if path]
-    if all(path.name in _CONFIGS for path in found):
-        raise UsageError(f"{name} on the Hub holds no tokenizer; {_REMEDY}")
-    return TokenizerFiles(
-        name, found[0].parent.name, {path.name: path.read_bytes() for path in found}
-    )
+def _read(folder: str, files: Iterable[str]) -> dict[str, bytes]:
+    found = {}
+    for file in files:
+        url = storage.join(folder, file)
+        with contextlib.suppress(FileNotFoundError), storage.open_read(url) as stream:
+            found[file] = stream.read(_MOST_BYTES + 1)
+        if len(found.get(file, b"")) > _MOST_BYTES:
+            kinds.kind_of(found[file][:1024], file)
+            raise UsageError(f"{file} has over 256 MiB, which no tokenizer has; {REMEDY}")
+    return found
 
 
-def _download(name: str, file: str, revision: str | None) -> Path | None:
-    """Returns the file's place in the Hub's cache, or None if the repository has no such file."""
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, file, revision=revision))
-    except errors.LocalEntryNotFoundError:
-        if _known_absent(name, file, revision):
-            return None
-        raise
-    except errors.EntryNotFoundError:
-        return None
-
-
-def _download_other(name: str, file: str, revision: str | None) -> Path | None:
-    from huggingface_hub import errors
-
-    if _known_absent(name, file, revision):
-        return None
-    try:
-        return _download(name, file, revision)
-    except errors.LocalEntryNotFoundError:
-        # Offline, with a cache that another program filled with only the files it needed.
-        return None
-
-
-def _known_absent(name: str, file: str, revision: str | None) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    cached = try_to_load_from_cache(name, file, revision=revision)
-    return cached is not None and not isinstance(cached, str)
-
-
-def _explain(error: Exception, name: str, revision: str | None) -> PreshuffleError:
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.RevisionNotFoundError):
-        return UsageError(f"{name} has no revision {revision!r}; check --tokenizer-revision")
-    if isinstance(error, errors.GatedRepoError):
-        return UsageError(f"{name} is gated; accept its terms on the Hub and set HF_TOKEN")
-    if isinstance(error, errors.HFValidationError):
-        return UsageError(f"no tokenizer found at {name!r}; {_REMEDY}")
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-    if getattr(response, "status_code", None) in (401, 403, 404):
-        wanted = name if revision is None else f"{name} at revision {revision!r}"
-        return UsageError(
-            f"no tokenizer {wanted} here or on the Hub; check --tokenizer, "
-            "or set HF_TOKEN if it is private"
-        )
-    if isinstance(error, OSError) and error.filename:
-        return DataError(f"cannot store tokenizer {name}: {one_line(error)}; set HF_HOME")
-    return DataError(
-        f"cannot reach the Hub for tokenizer {name}, and it is not in the Hub's cache; "
-        "check the network and HF_HUB_OFFLINE, or set --tokenizer to a folder or a tokenizer.json"
-    )
+def _choose(name: str, revision: str | None, found: dict[str, bytes]) -> TokenizerFiles:
+    """Keeps the configuration, and the vocabulary of the kind that says most."""
+    found = {file: data.removeprefix(codecs.BOM_UTF8) for file, data in found.items()}
+    files = {file: found.pop(file) for file in _CONFIGS if file in found}
+    by_kind: dict[str | None, list[str]] = {}
+    for file, data in found.items():
+        by_kind.setdefault(kinds.kind_of(data, file), []).append(file)
+    for kind, *others in kinds.BEST_FIRST:
+        if all(each in by_kind for each in (kind, *others)):
+            if len({found[file] for file in by_kind[kind]}) > 1:
+                problem = f"{name} holds several tokenizers ({listed(by_kind[kind])})"
+                raise UsageError(f"{problem}; set --tokenizer to one file")
+            files |= {each: found[by_kind[each][0]] for each in (kind, *others)}
+            return TokenizerFiles(name, revision, files, kind, by_kind[kind][0])
+    if VOCAB in by_kind or MERGES in by_kind:
+        has, lacks = (VOCAB, MERGES) if VOCAB in by_kind else (MERGES, VOCAB)
+        raise UsageError(f"{name} has only half of a BPE tokenizer, its {has}; add its {lacks}")
+    raise UsageError(f"no tokenizer found at {name}; {REMEDY}")

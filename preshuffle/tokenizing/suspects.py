@@ -23,8 +23,11 @@ _SCAN_BYTES = 1 << 18  # Small enough for the temporary arrays to stay in the pr
 class Suspects:
     """Learns, for one tokenizer and engine, what to keep from that engine."""
 
-    def __init__(self, fast: Engine, reference: Engine, tokens: Iterable[AddedToken]) -> None:
+    def __init__(
+        self, fast: Engine, reference: Engine, tokens: Iterable[AddedToken], may_compose: bool
+    ) -> None:
         """`tokens` are suspect wherever they are spelled out."""
+        self._may_compose = may_compose
         self._fast = fast
         self._reference = reference
         self._verdicts = np.full(0x110000, _UNTRIED, np.uint8)
@@ -73,7 +76,7 @@ class Suspects:
 
     def _try(self, codes: list[int]) -> None:
         self._verdicts[codes] = _SUSPECT
-        settled = [c for c in map(chr, codes) if not _is_recent(c)]
+        settled = [c for c in map(chr, codes) if not (self._may_compose and _is_recent(c))]
         texts = [_in_context(c) + f" a{c}'s" + _among_marks(c) for c in settled]
         trusted = set(settled).difference(self._differing(settled, texts))
         self._verdicts[[ord(c) for c in trusted]] = _TRUSTED
@@ -99,6 +102,8 @@ def _is_recent(c: str) -> bool:
 
     Trying the character alone would not show that.
     """
+    if "\U0001f000" <= c <= "\U0001faff":  # Set aside for emoji and other symbols.
+        return False
     category = unicodedata.category(c)
     return category == "Cn" or (category[0] == "M" and unicodedata.ucd_3_2_0.category(c) == "Cn")
 

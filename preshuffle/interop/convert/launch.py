@@ -11,7 +11,8 @@ from preshuffle.errors import UsageError
 from preshuffle.interop.convert.settings import ConvertSettings
 from preshuffle.interop.files import pair_names, passing_over
 from preshuffle.reading import names
-from preshuffle.reading.shards import Listing, Shard, find_shards
+from preshuffle.reading.advice import input_warnings
+from preshuffle.reading.shards import Listing, find_shards
 from preshuffle.running.output import Output, refuse_existing
 from preshuffle.running.run import Run, begin
 
@@ -19,12 +20,6 @@ from preshuffle.running.run import Run, begin
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConvertJob(TextJob):
     settings: ConvertSettings
-
-    def read_settings(self, shard: Shard) -> ConvertSettings:
-        """A file whose name gives no format, such as wiki_00, is plain text."""
-        if names.known_format(shard.url, self.settings):
-            return self.settings
-        return dataclasses.replace(self.settings, input_format="text")
 
     def path_for(self, shard_name: str) -> str:
         """Returns the path of the file that a shard's documents go to."""
@@ -48,8 +43,9 @@ def convert_output(settings: ConvertSettings) -> Output:
 
 def launch_convert(settings: ConvertSettings, run: Run) -> ConvertJob:
     output = run.output
-    inputs = Inputs(settings, _find_inputs(settings, run), prepare_filters(settings))
-    shards = inputs.listing.shards
+    listing = _find_inputs(settings, run)
+    warnings = input_warnings(listing, settings, mixed=not settings.no_merge)
+    inputs, shards = Inputs(settings, listing, prepare_filters(settings), warnings), listing.shards
     if settings.no_merge and os.path.isfile(output.url):
         raise UsageError(
             f"--no-merge writes to the folder {output.url}, which is a file; name another"

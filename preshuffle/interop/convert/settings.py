@@ -53,6 +53,11 @@ class ConvertSettings(InputSettings, LineSettings, TextSettings):
             raise UsageError(f"--output can be compressed as .zst or .gz, but not as {self.output}")
 
     @property
+    def format_of_others(self) -> str:
+        """A file whose name gives no format, such as wiki_00, is plain text."""
+        return "text"
+
+    @property
     def shuffles(self) -> bool:
         return not (self.no_shuffle or self.no_merge)
 

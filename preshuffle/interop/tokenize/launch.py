@@ -14,13 +14,15 @@ from preshuffle.errors import UsageError
 from preshuffle.interop.files import pair_names, passing_over
 from preshuffle.interop.tokenize.segments import VOCABULARY_FILES, Vocabulary, library_versions
 from preshuffle.interop.tokenize.settings import SegmentSettings, TokenizeSettings
+from preshuffle.reading.advice import input_warnings
 from preshuffle.reading.shards import Shard, find_shards
 from preshuffle.running.output import refuse_existing
 from preshuffle.running.run import Run, begin
-from preshuffle.tokenizing.resolve import resolve_tokenizer
+from preshuffle.tokenizing.resolve import eos_warnings, resolve_tokenizer
 
 _EXTENSIONS = re.compile(
-    r"(\.(jsonl?|ndjson|parquet|pq|csv|tsv|txt|text))?(\.(zstd?|gz|gzip|bz2|xz))?$", re.IGNORECASE
+    r"(\.(jsonl?|ndjson|parquet|pq|arrow|csv|tsv|txt|text|tar))?(\.(zstd?|gz|gzip|bz2|xz))?$",
+    re.IGNORECASE,
 )
 
 
@@ -64,7 +66,9 @@ def launch_tokenize(settings: TokenizeSettings, run: Run) -> TokenizeJob:
     if settings.cn_whole_word_segment:
         highest_id = Vocabulary(tokenizer, data).highest_id
         tokenizer = msgspec.structs.replace(tokenizer, highest_id=highest_id)
-    inputs = TokenInputs(settings, listing, prepare_filters(settings), tokenizer, data)
+    warnings = input_warnings(listing, settings, mixed=not settings.per_shard)
+    warnings += eos_warnings(settings, tokenizer, data)
+    inputs = TokenInputs(settings, listing, prepare_filters(settings), warnings, tokenizer, data)
     check_fields(settings, settings, listing.shards)
     begin(run)
     segmenting = [versions, options.values(settings, SegmentSettings)]

@@ -128,3 +128,15 @@ def test_the_size_limit_is_exact(read: Read, end: bytes) -> None:
 def test_settings_that_cannot_work_are_refused(options: dict[str, Any]) -> None:
     with pytest.raises(UsageError):
         ReadSettings(**options)
+
+
+def test_a_path_through_a_list_of_objects_gives_their_texts(read) -> None:
+    turns = [{"role": "user", "content": "Hi"}, {"call": "f"}, {"content": "Hello"}]
+    line = json.dumps({"messages": turns})
+    assert read("a.jsonl", line, text_field=("messages.content",)).texts == ["Hi\n\nHello"]
+    with pytest.raises(DataError, match=r'list of objects \(found "messages.role", "messages.con'):
+        read("a.jsonl", line, text_field=("messages",))
+    with pytest.raises(DataError, match=r'no "messages.text" field \(found "messages.role"'):
+        read("a.jsonl", line, text_field=("messages.text",))
+    with pytest.raises(DataError, match="a list of int and str, not text"):
+        read("a.jsonl", '{"text": ["a", 1]}')

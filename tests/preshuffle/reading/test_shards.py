@@ -170,3 +170,50 @@ def test_a_flood_of_tiny_records_comes_in_pieces(tmp_path, name, start, record, 
     assert max(map(len, lines)) <= 2**15 and sum(map(len, lines)) == 70_000
     assert lines[-1][-1] == 1 + (start + record * 69_999).count(b"\n")
     assert sum(piece.size for piece in pieces) > 64 * 70_000
+
+
+def test_the_side_folders_of_table_tools_are_passed_over(root: str) -> None:
+    data = ["_mine/a.jsonl", "t/_lang=en/part-00001.json", "t/part-00000.json"]
+    others = ["_temporary/0/part-00000.json", "t/_SUCCESS", "t/_symlinks/a.json"]
+    make(root, *data, *others)
+    for given in (root, f"{root}/**/*"):
+        assert (names(find(given)), find(given).passed_over) == (data, others)
+    assert names(find(f"{root}/_temporary")) == ["part-00000.json"]
+
+
+@pytest.mark.parametrize(
+    ("log", "name"),
+    [
+        ("_delta_log/00000000000000000000.json", "Delta Lake"),
+        ("metadata/v1.metadata.json", "Iceberg"),
+        (".hoodie/hoodie.properties", "Hudi"),
+        ("_spark_metadata/0", "Spark stream"),
+    ],
+)
+def test_a_table_with_a_log_is_refused_by_name(root: str, log: str, name: str) -> None:
+    make(root, "t/a.jsonl", f"t/{log}")
+    with pytest.raises(DataError, match=name):
+        find(root)
+    read = ReadSettings(exclude=(log.partition("/")[0],))
+    assert names(find_shards(InputSettings(input=(root,)), read)) == ["a.jsonl"]
+
+
+def test_a_glob_does_not_hide_a_tables_log(root: str) -> None:
+    make(root, "a.jsonl", "_delta_log/00000000000000000000.json")
+    with pytest.raises(DataError, match="Delta Lake"):
+        find(f"{root}/*.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("glob", "left"),
+    [
+        ("test-*", ["a/x.jsonl", "b/latest-0.jsonl"]),
+        ("a", ["b/latest-0.jsonl", "b/test-0.jsonl"]),
+        ("b/t*.jsonl", ["a/x.jsonl", "b/latest-0.jsonl"]),
+    ],
+)
+def test_exclude_matches_the_end_of_a_path(root: str, glob: str, left: list[str]) -> None:
+    make(root, "a/x.jsonl", "b/latest-0.jsonl", "b/test-0.jsonl")
+    listing = find_shards(InputSettings(input=(root,)), ReadSettings(exclude=(glob,)))
+    assert [shard.url for shard in listing.shards] == [f"{root}/{path}" for path in left]
+    assert (len(listing.passed_over), listing.warnings) == (1, [])

@@ -9,13 +9,16 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
-from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from preshuffle.errors import DataError
 from preshuffle.tokenizing.cuts import Cutter, Preprocessing
 from preshuffle.tokenizing.encoder import Encoder, load_encoder
+from preshuffle.tokenizing.engines import Reference
 from preshuffle.tokenizing.resolve import resolve_tokenizer
+from preshuffle.tokenizing.routing import Router
 from preshuffle.tokenizing.settings import TokenizerSettings
+from tests import split_rules
 
 PYTHIA = "EleutherAI/pythia-70m"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,7 +27,7 @@ T5 = "google-t5/t5-small"
 ROBERTA = "FacebookAI/roberta-base"
 ENGINES = {PYTHIA: "gigatoken", ROBERTA: "gigatoken", SMOL: "tokie", BERT: "tokie", T5: "tokie"}
 ATOMS = [
-    *"aZ19     \n\n\t\r'.,-#\0\x04\x0b\x0c\x7f\x85\xa0",
+    *"aZ19     \n\n\t\r'.,-#/\0\x04\x0b\x0c\x7f\x85\xa0",
     *"é中’й²Ⅳⓐ▁Σİ\u3000\u0301\u0316\u200d\u1100\u1161",
     *["  ", "'s", "'ll", "the", "<|endoftext|>", "[CLS]", "</s>", "<mask>", "\u2e43", "\u1df6"],
     "\U000105d2\u0307",
@@ -81,20 +84,19 @@ def test_a_document_longer_than_a_piece(engine):
     assert_reference_ids(*resolved(PYTHIA, "text", engine), ["", text, "", "end"])
 
 
-def llama_splitter():
-    pattern = (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), as_bytes])
+def assert_cuts_keep_the_ids(tokenizer):
+    cutter = Cutter(Preprocessing.read(tokenizer.to_str().encode()))
+    text = "".join(awkward_texts(4000, 14))
+    pieces = [piece.decode() for piece in cutter.pieces(text.encode(), 1)]
+    assert len(pieces) > 100
+    apart = [i for piece in pieces for i in tokenizer.encode(piece, add_special_tokens=False).ids]
+    assert apart == tokenizer.encode(text, add_special_tokens=False).ids
 
 
 @pytest.mark.parametrize(
     ("name", "splitter"),
     [
         *((name, None) for name in ENGINES),
-        (PYTHIA, llama_splitter()),
         (PYTHIA, pre_tokenizers.ByteLevel(add_prefix_space=True)),
         (T5, pre_tokenizers.Metaspace(prepend_scheme="first")),
     ],
@@ -103,12 +105,38 @@ def test_cutting_at_every_cut_keeps_the_ids(name, splitter):
     tokenizer = Tokenizer.from_buffer(resolved(name)[1])
     if splitter:
         tokenizer.pre_tokenizer = splitter
-    cutter = Cutter(Preprocessing.read(tokenizer.to_str().encode()))
-    text = "".join(awkward_texts(4000, 14))
-    pieces = [piece.decode() for piece in cutter.pieces(text.encode(), 1)]
-    assert len(pieces) > 100
-    apart = [i for piece in pieces for i in tokenizer.encode(piece, add_special_tokens=False).ids]
-    assert apart == tokenizer.encode(text, add_special_tokens=False).ids
+    assert_cuts_keep_the_ids(tokenizer)
+
+
+@pytest.mark.parametrize("rule", split_rules.RULES)
+def test_an_odd_character_sends_only_its_word_to_the_reference(rule, tmp_path):
+    # Trained on the awkward texts, so that tokens span whatever the rule lets them span.
+    tokenizer = split_rules.train(rule, awkward_texts(4000, 14), 3000)
+    assert_cuts_keep_the_ids(tokenizer)
+    tokenizer.save(str(tmp_path / "t.json"))
+    spec, data = resolved(str(tmp_path / "t.json"))
+    assert spec.engine != "reference"
+    assert_reference_ids(spec, data, [*awkward_texts(1000, 14), *awkward_texts(3, 5000)])
+
+    reference, given = Reference.load(data, False), []
+
+    def watched(texts):
+        given.extend(texts)
+        return reference(texts)
+
+    router = Router(spec.engine, data, False, watched)
+    texts = [f"{'a word ' * 99}{odd}{' and more' * 99}".encode() for odd in "\U0001fa77\U00010940"]
+    router(texts)
+    given.clear()
+    router(texts)
+    assert set(given) <= {" \U00010940".encode()}
+
+
+@pytest.mark.parametrize("token", [AddedToken("the", lstrip=True), "\na"])
+def test_a_token_that_reaches_over_the_start_of_a_line(token):
+    tokenizer = split_rules.train("gpt-oss", awkward_texts(400, 14), 400)
+    tokenizer.add_tokens([token])
+    assert_cuts_keep_the_ids(tokenizer)
 
 
 def test_a_tokenizer_that_looks_across_words_is_never_cut(tmp_path):

@@ -1,5 +1,6 @@
 import functools
 import io
+import json
 import random
 import shutil
 from pathlib import Path
@@ -81,7 +82,7 @@ def awkward(length):
 @pytest.mark.parametrize("name", ["t5", "xlmr", "llama", "nfkc", "phrases", "suffix"])
 def test_the_ids_are_the_librarys(name, saved):
     texts = ["", " ", *map(awkward, range(60)), awkward(60_000), " ".join(make_texts(600))]
-    texts += ["a" * 100_000, f"x{' ' * 100_000}y", "中文😀" * 10_000]
+    texts += ["a" * 100_000, f"x{' ' * 100_000}y", "中文😀" * 30_000, awkward(200_000)]
     reference = SentencePieceProcessor(model_proto=model(name))
     spec, data = resolve(saved(name))
     assert (spec.file, spec.prefix, spec.suffix) == ("tokenizer.model", (), (reference.eos_id(),))
@@ -136,6 +137,48 @@ def test_a_file_that_is_no_model(data, tmp_path, capfd):
 def test_a_folder_with_only_a_model(file, tmp_path):
     (tmp_path / file).write_bytes(model("llama"))
     assert resolve(tmp_path)[1] == model("llama")
+
+
+def configure(folder, config, name="llama"):
+    (folder / "tokenizer.model").write_bytes(model(name))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_a_folder_with_a_configuration_gives_the_models_own_ids(tmp_path):
+    tokens = enumerate(["<unk>", "<s>", "</s>"])
+    listed = {n: {"content": token, "special": True} for n, token in [*tokens, (32000, "<pad>")]}
+    config = {"tokenizer_class": "LlamaTokenizer", "added_tokens_decoder": listed}
+    spec, data = resolve(configure(tmp_path, config | {"eos_token": {"content": "<s>"}}))
+    assert (spec.file, spec.suffix, data) == ("tokenizer.model", (1,), model("llama"))
+    mask = SentencePieceProcessor(model_proto=model("nfkc")).piece_to_id("<mask>")
+    config = {"added_tokens_decoder": {mask: {"content": "<mask>", "special": False}}}
+    assert resolve(configure(tmp_path, config, "nfkc"))[1] == model("nfkc")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"tokenizer_class": "XLMRobertaTokenizer"},
+        {"add_prefix_space": False},
+        {"do_lower_case": True},
+        {"eos_token": "<|im_end|>"},
+        {"added_tokens_decoder": {1: {"content": "<pad>", "special": True}}},
+        {"added_tokens_decoder": {32000: {"content": "<think>", "special": False}}},
+    ],
+)
+def test_a_configuration_that_changes_the_ids_is_refused_with_the_file_to_name(config, tmp_path):
+    with pytest.raises(UsageError, match=r"set --tokenizer to its file tokenizer\.model"):
+        resolve(configure(tmp_path, config))
+    assert resolve(tmp_path / "tokenizer.model")[1] == model("llama")
+
+
+def test_words_that_are_forgotten_come_back_the_same(saved, monkeypatch):
+    monkeypatch.setattr("preshuffle.tokenizing.sentencepiece_words._MOST_BYTES", 10_000)
+    reference = SentencePieceProcessor(model_proto=model("nfkc"))
+    encoder = Encoder(*resolve(saved("nfkc")))
+    for text in map(awkward, range(0, 3000, 100)):
+        assert encoder.encode([text.encode()])[0].tolist() == reference.encode(text)
 
 
 @pytest.mark.parametrize("query", ["", "?download=true"])

@@ -1,0 +1,92 @@
+"""What Parquet and Arrow files share: from record batches to pieces and their records."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from preshuffle.messages import error_at, too_long
+from preshuffle.reading.records import (
+    PIECE_SIZE,
+    RECORD_WEIGHT,
+    SKIP_REMEDY,
+    BadRecord,
+    Collector,
+    Piece,
+    ReadRequest,
+    no_field,
+    too_many_values,
+    top_keys,
+)
+
+# How many rows are decoded together, at most.
+MOST_ROWS = 256
+
+
+def wanted_columns(names: list[str], request: ReadRequest) -> list[str] | None:
+    """Returns the columns to decode, or None for all. A table must have those of the text."""
+    for path in request.read.text_field:
+        if not set(top_keys([path])).intersection(names):
+            raise error_at(request.name, None, f"{no_field(path, names)}; set --text-field")
+    wanted = top_keys(request.read.text_field + request.fields)
+    return None if request.whole_records else [name for name in names if name in wanted]
+
+
+def pieces(
+    batches: Iterable[tuple[Any, float]], request: ReadRequest
+) -> Iterator[tuple[Piece, float]]:
+    """Gathers small batches. Each batch and piece comes with the share of the file read so far."""
+    held: list[Any] = []
+    first, size = 1, 0
+
+    def piece() -> Piece:
+        return Piece(size, request, functools.partial(_parse, first, pa.Table.from_batches(held)))
+
+    for batch, share in batches:
+        held.append(batch)
+        if (size := size + batch.nbytes + RECORD_WEIGHT * len(batch)) >= PIECE_SIZE:
+            yield piece(), share
+            held, first, size = [], first + sum(map(len, held)), 0
+    if held:
+        yield piece(), 1.0
+
+
+def _parse(first: int, rows: Any, collector: Collector) -> None:
+    request = collector.request
+    limit = request.read.max_record_size
+    if rows.nbytes > limit:
+        for index in range(rows.num_rows):
+            if rows.slice(index, 1).nbytes > limit:
+                raise too_long(request.name, first + index, limit, unit="row")
+    try:
+        records = _to_python(rows, request)
+    except BadRecord:
+        records = None
+    for index in range(rows.num_rows):
+        try:
+            record = records[index] if records else _to_python(rows.slice(index, 1), request)[0]
+            collector.add(first + index, record)
+        except BadRecord as bad:
+            collector.reject(first + index, bad, unit="row")
+
+
+def _to_python(rows: Any, request: ReadRequest) -> list[dict[str, Any]]:
+    if _count_values(rows) > request.read.most_values:
+        raise too_many_values(request.read)
+    try:
+        return list(rows.to_pylist(maps_as_pydicts="strict"))
+    except UnicodeError:
+        raise BadRecord("a string is not valid utf-8", SKIP_REMEDY) from None
+    except (ValueError, OverflowError, KeyError) as error:
+        raise BadRecord(f"a value cannot be read ({str(error)[:80]})", SKIP_REMEDY) from None
+
+
+def _count_values(values: Any) -> int:
+    """Counts the items of an Arrow array or table, at every depth."""
+    if isinstance(values, pa.Table):
+        return sum(_count_values(chunk) for column in values.columns for chunk in column.chunks)
+    if pa.types.is_map(values.type):
+        values = values.cast(pa.list_(values.type.field(0).type))
+    inner = values.flatten() if pa.types.is_nested(values.type) else []
+    return len(values) + sum(map(_count_values, inner if isinstance(inner, list) else [inner]))

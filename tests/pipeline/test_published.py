@@ -1,0 +1,72 @@
+"""Corpora in the shapes in which they are published, through the commands."""
+
+import json
+
+import pyarrow.parquet as pq
+import pytest
+
+from preshuffle.formats.manifest import read_manifest
+from tests.corpus import as_arrow, as_tar
+
+
+@pytest.fixture
+def run(cli, small_flags, tmp_path):
+    def run(command, source, *flags):
+        output = ["--output", tmp_path / "out", "--overwrite"] if command == "build" else []
+        status, out, err = cli(command, "--input", source, *output, *small_flags, *flags)
+        assert status == 0, err
+        return out + err
+
+    return run
+
+
+def as_lines(texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts)
+
+
+def test_json_lines_tar_and_arrow_give_the_same_rows(run, cli, built, texts, tmp_path):
+    expected = read_manifest(str(built)).content_hash
+    (tmp_path / "a.arrow").write_bytes(as_arrow(texts))
+    run("build", tmp_path / "a.arrow")
+    assert read_manifest(str(tmp_path / "out")).content_hash == expected
+
+    members = {f"owt/{n}.txt": text for n, text in enumerate(texts)} | {"README.md": "no data"}
+    (tmp_path / "a.tar").write_bytes(as_tar(members))
+    assert "passed_over" in run("build", tmp_path / "a.tar", "--doc-boundary=file")
+    assert read_manifest(str(tmp_path / "out")).content_hash == expected
+    files = pq.read_table(tmp_path / "out/documents")["file"].to_pylist()
+    assert {"a.tar/owt/7.txt", "a.tar/README.md"} <= set(files)
+    status, out, err = cli("trace", tmp_path / "out", "--line", "a.tar/owt/7.txt:1")
+    assert (status, err, "a.tar/owt/7.txt" in out) == (0, "", True)
+
+
+def test_held_out_files_are_read_with_a_warning_until_they_are_excluded(run, texts, tmp_path):
+    (source := tmp_path / "in").mkdir()
+    for n, name in enumerate(["train-0", "validation-0", "test-0", "contest-0"]):
+        (source / f"{name}.jsonl").write_text(as_lines(texts[n::4]))
+    advice = "add --exclude 'test*' --exclude 'validation*'"
+    assert advice in run("plan", source)
+    assert advice in run("build", source)
+    assert len(read_manifest(str(tmp_path / "out")).inputs) == 4
+    said = run("build", source, "--exclude", "test*", "--exclude", "validation*", "--exclude=x")
+    assert ("held-out" in said, '--exclude "x" matches no file' in said) == (False, True)
+    inputs = read_manifest(str(tmp_path / "out")).inputs
+    assert [each.name for each in inputs] == ["contest-0.jsonl", "train-0.jsonl"]
+
+
+def test_text_that_is_probably_cut_in_the_wrong_places(run, texts, tmp_path):
+    (tmp_path / "a.txt").write_text("\n<|endoftext|>\n".join(texts))
+    assert "set --doc-separator '<|endoftext|>'" in run("plan", tmp_path / "a.txt")
+    assert "--doc-separator" not in run("plan", tmp_path / "a.txt", "--doc-separator=<|endoftext|>")
+    (tmp_path / "a.tar").write_bytes(as_tar({"1.txt": "\n\n".join(texts)}))
+    assert "set --doc-boundary file" in run("plan", tmp_path / "a.tar")
+
+
+def test_the_special_tokens_are_shown_and_an_end_of_turn_is_warned_of(run, shards):
+    chat = "--tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct"
+    for command in ("plan", "build"):
+        said = run(command, shards, chat, "--bos=<|im_start|>")
+        assert "<|im_start|> (id 1) starts each document" in said
+        assert "<|im_end|> (id 2) ends each document" in said
+        assert "set --eos '<|endoftext|>'" in said
+    assert "chat" not in run("plan", shards, chat, "--eos=<|im_end|>")
