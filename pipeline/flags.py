@@ -124,7 +124,7 @@ def _read_config(path: str, names: list[str]) -> tuple[dict[str, Any], list[str]
     from preshuffle import storage
 
     try:
-        loaded = yaml.load(storage.read(path), _ConfigLoader)
+        loaded = yaml.load(storage.read_any(path), _ConfigLoader)
     except (FileNotFoundError, IsADirectoryError):
         raise UsageError(f"--config {path} is not a file") from None
     except yaml.YAMLError as error:

@@ -123,7 +123,7 @@ def _ask(tracer: "Tracer", asked: argparse.Namespace) -> "tuple[list[Trace], str
     if asked.text is not None:
         texts = [asked.text.encode()]
     else:
-        saved = storage.read(asked.text_file)
+        saved = storage.read_any(asked.text_file)
         texts = [saved, saved.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")]
     pairs = "; those of a .bin have no text, only a --line" if tracer.has_pairs else ""
     return tracer.by_text(*texts), (

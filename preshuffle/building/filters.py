@@ -53,6 +53,11 @@ def check_fields(settings: FilterSettings, read: ReadSettings, shards: Sequence[
         raise UsageError(printable(f"{unmet[0].given}: {problem}; check the field's name"))
 
 
+def evaluation_shards(settings: FilterSettings) -> list[Shard]:
+    given = InputSettings(input=settings.decontaminate)
+    return find_shards(given, ReadSettings()).shards if given.input else []
+
+
 def _read_evaluation(settings: FilterSettings) -> Ngrams:
     """Returns the n-grams of every field asked for, or raises UsageError."""
     try:
@@ -72,7 +77,7 @@ def _texts(settings: FilterSettings) -> tuple[list[str], list[str]]:
     """Benchmarks name their fields differently, so a file need have only one of the fields."""
     texts, places = [], []
     unseen = dict.fromkeys(settings.decontaminate_field)
-    for shard in find_shards(InputSettings(input=settings.decontaminate), ReadSettings()).shards:
+    for shard in evaluation_shards(settings):
         found: set[tuple[str, int, str]] = set()
         problem = "no text"
         for field in settings.decontaminate_field:

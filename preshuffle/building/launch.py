@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from preshuffle import options, storage
 from preshuffle.building import rerun
 from preshuffle.building.estimate import refuse_full_disk
-from preshuffle.building.filters import check_fields, prepare_filters
+from preshuffle.building.filters import check_fields, evaluation_shards, prepare_filters
 from preshuffle.building.job import Job, TextJob, TokenJob
 from preshuffle.building.pretokenized import refuse_text_settings
 from preshuffle.building.settings import Settings, TextSettings
@@ -128,7 +128,9 @@ def launch_build(settings: Settings, run: Run) -> Job | None:
     def difference(old: Manifest) -> str | None:
         return rerun.difference(old, settings, inputs.tokenizer, checksum(inputs.filters), shards)
 
-    old, is_built = rerun.find_dataset(run, settings, shards, difference)
+    old, is_built = rerun.find_dataset(
+        run, settings, shards, difference, evaluation_shards(settings)
+    )
     if old and is_built:
         rerun.refuse_missing_texts(settings, old)
         return None

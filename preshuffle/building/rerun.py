@@ -25,6 +25,7 @@ def find_dataset(
     settings: Any,
     inputs: Sequence[Shard],
     difference: Callable[[Manifest], str | None],
+    also_read: Sequence[Shard] = (),
 ) -> tuple[Manifest | None, bool]:
     """Returns any dataset in the output, and whether it is the one asked for or is to be replaced.
 
@@ -35,7 +36,7 @@ def find_dataset(
     refuse_foreign_files(folder, old)
     if old is None or settings.overwrite:
         refuse_unusable(folder)
-        _refuse_replacing(folder, old, inputs)
+        _refuse_replacing(folder, old, [*inputs, *also_read])
         return old, False
     if reason := difference(old) or _files_difference(run, old, inputs):
         raise UsageError(f"{settings.output} {reason}; pass --overwrite to replace it")

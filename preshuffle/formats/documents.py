@@ -30,8 +30,6 @@ SCHEMA = pa.schema(
 )
 # Two more columns: where in the input a row lies, and its whole record, pickled.
 POSITION, RECORD = "input_position", "record"
-# Each distinct value is held once, however many documents a record is split into.
-_PICKLED = pa.dictionary(pa.int32(), pa.binary())
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -55,17 +53,22 @@ def field_column(values: Sequence[Any]) -> pa.Array:
 
 
 def pickled(values: Sequence[Any]) -> pa.Array:
+    """Each distinct value is held once, however many documents a record is split into."""
     try:
         data = pa.array([pickle.dumps(value) for value in values], pa.binary())
     except RecursionError:
         raise DataError("a record is nested too deeply to be handed on; flatten it") from None
-    return pa.DictionaryArray.from_arrays(np.arange(len(values), dtype=np.int32), data)
+    return data.dictionary_encode()
 
 
 def field_values(table: pa.Table, path: str) -> list[Any]:
     if (name := field_name(path)) not in table.column_names:
         raise UsageError(f"a step has removed the column {quoted(name)}, which a filter needs")
-    return _unpickled(table[name]) if table[name].type == _PICKLED else table[name].to_pylist()
+    # A step that goes through Python or pandas keeps the bytes, but not always their type.
+    kind = table[name].type
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    holds_bytes = kind in (pa.binary(), pa.large_binary())
+    return _unpickled(table[name]) if holds_bytes else table[name].to_pylist()
 
 
 class View:

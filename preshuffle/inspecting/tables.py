@@ -115,7 +115,9 @@ class Provenance:
                 raise damaged("it has other columns")
             rows += parquet.metadata.num_rows
             yield parquet
-        if paths and paths == self._paths(DOCUMENTS_FOLDER) and rows != counts.listed:
+        # What a user's own step removed has no row.
+        fits = 0 <= counts.listed - rows <= counts.dropped.get("removed", 0)
+        if paths and paths == self._paths(DOCUMENTS_FOLDER) and not fits:
             raise self._damaged(DOCUMENTS_FOLDER, f"it has {rows:,} of {counts.listed:,} rows")
 
     def _damaged(self, path: str, cause: str) -> DataError:

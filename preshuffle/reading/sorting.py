@@ -21,6 +21,7 @@ class Sorter:
         self._read = read
         self._unmatched = dict.fromkeys(read.exclude)
         self._beside_shards: set[str] = set()
+        self._beside_text: set[str] = set()
 
     def data_among(self, given: str, files: list[FoundFile], derived: set[str]) -> list[FoundFile]:
         """Takes the files that `given` stands for, and the URLs of those made from a dataset."""
@@ -43,6 +44,11 @@ class Sorter:
             yield (
                 f"{listed(map(names.base_name, unread), 4)}: not read, since an archive or Arrow "
                 "file beside other shards is often a copy of them; give them their own --input"
+            )
+        if read := sorted(self._beside_text.intersection(shards)):
+            yield (
+                f"{listed(map(names.base_name, read), 4)}: read as well as the text in the same "
+                "--input; if the tokens were made from that text, add --exclude '*.bin'"
             )
         if not any(names.known_format(url, ReadSettings()) in ("tar", None) for url in shards):
             yield from (f"--exclude {quoted(glob)} matches no file" for glob in self._unmatched)
@@ -70,8 +76,8 @@ class Sorter:
         return bool(globs)
 
     def _by_name(self, files: list[FoundFile]) -> list[FoundFile]:
-        data, files = pairs.take_pairs(files, self._read)
-        containers, unknown = [], []
+        tokenized, files = pairs.take_pairs(files, self._read)
+        data, containers, unknown = list(tokenized), [], []
         for file in files:
             kind = names.known_format(file.url, self._read)
             if file.named and kind is None and not _is_archive(file):
@@ -86,6 +92,8 @@ class Sorter:
                 containers.append(file)
             else:
                 data.append(file)
+        if len(data) > len(tokenized):
+            self._beside_text.update(file.url for file in tokenized)
         if data:
             self._beside_shards.update(file.url for file in containers)
         if data or containers or not unknown:

@@ -11,6 +11,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import IO
 
 from preshuffle.errors import DataError, UsageError
@@ -36,6 +37,11 @@ def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
     if min(start or 0, end or 0) < 0:
         start, end, _ = slice(start, end).indices(size(url))
     return store_for(url).read(url, start or 0, end)
+
+
+def read_any(url: str) -> bytes:
+    """Reads what a user named, which may also be a pipe such as /dev/stdin."""
+    return Path(absolute(url)).read_bytes() if is_local(url) else read(url)
 
 
 def open_write(url: str) -> AbstractContextManager[IO[bytes]]:

@@ -35,7 +35,11 @@ class Disk(Store):
     writable = True
 
     def open_read(self, url: str) -> IO[bytes]:
-        return open(absolute(url), "rb")
+        path = absolute(url)
+        if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+            # A pipe or a device may never end.
+            raise OSError(errno.EINVAL, "not a regular file", path)
+        return open(path, "rb")
 
     def stat(self, url: str) -> Entry:
         status = os.stat(absolute(url))

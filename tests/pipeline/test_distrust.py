@@ -93,11 +93,23 @@ def test_a_users_files_in_the_hidden_folder_stay(shards, settings_for, tmp_path)
     assert all(path.exists() for path in paths)
 
 
-def test_an_input_is_never_overwritten(out, settings_for, cli):
+@pytest.mark.parametrize("setting", ["input", "decontaminate"])
+def test_an_input_is_never_overwritten(out, settings_for, cli, setting):
     cli("detokenize", out)
     with pytest.raises(preshuffle.UsageError, match="is an input, and --overwrite would delete it"):
-        pipeline.build(settings_for(input=out / "detokenized", overwrite=True))
+        pipeline.build(settings_for(**{setting: out / "detokenized"}, overwrite=True))
     assert preshuffle.verify(out)
+
+
+@pytest.mark.parametrize(
+    "name", ["manifest.json", "documents/*", "spans/*", "data/*", "tokenizer/*"]
+)
+def test_a_pipe_in_place_of_a_file_is_not_waited_for(out, cli, name):
+    (path := min(out.glob(name))).unlink()
+    os.mkfifo(path)
+    for command in ["show", out, "--uid=0"], ["verify", out]:
+        status, shown, errors = cli(*command)
+        assert status == 1 and path.name in shown + errors
 
 
 def test_a_journal_of_the_first_release_is_completed(cli, tmp_path):
@@ -252,3 +264,18 @@ def test_new_shards_beside_a_datasets_own_input_are_read(shards, settings_for, t
     pipeline.build(settings_for(output=shards))
     write_shard(shards / "new.jsonl", ["one more"])
     assert pipeline.build(settings_for(input=tmp_path)).accounts.documents.kept == 301
+
+
+def test_a_datasets_own_input_is_read_after_it_has_grown(texts, settings_for, tmp_path):
+    write_shard(tmp_path / "in/a.jsonl", texts[:100])
+    write_shard(tmp_path / "in/sub/b.jsonl", texts[100:200])
+    pipeline.build(settings_for(input=tmp_path / "in/sub", output=tmp_path / "in/sub"))
+    write_shard(tmp_path / "in/sub/b.jsonl", texts[100:])
+    assert pipeline.build(settings_for()).accounts.documents.kept == 300
+
+
+def test_tokens_beside_text_are_never_read_in_silence(cli, shards, small_flags):
+    neox.write_pair(shards / "a", [[1, 2, 3]])
+    for flags, warned in ([], True), (["--exclude=*.bin"], False):
+        status, *said = cli("plan", "--input", shards, *flags, *small_flags)
+        assert (status, "read as well as the text in the same" in "".join(said)) == (0, warned)

@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from preshuffle.formats.manifest import read_manifest
+from preshuffle.formats.megatron import read_index
 from tests.corpus import as_arrow, as_tar
 
 
@@ -38,6 +39,27 @@ def test_json_lines_tar_and_arrow_give_the_same_rows(run, cli, built, texts, tmp
     assert {"a.tar/owt/7.txt", "a.tar/README.md"} <= set(files)
     status, out, err = cli("trace", tmp_path / "out", "--line", "a.tar/owt/7.txt:1")
     assert (status, err, "a.tar/owt/7.txt" in out) == (0, "", True)
+
+
+def test_tokenize_gives_an_archives_members_to_its_pair(cli, pythia, texts, tmp_path):
+    (source := tmp_path / "in").mkdir()
+    for name, some in ("a", texts[:7]), ("b", texts[7:10]):
+        (source / f"{name}.tar").write_bytes(as_tar({f"x/{n}.txt": t for n, t in enumerate(some)}))
+    flags = ["--input", source, "--doc-boundary=file", "--tokenizer", pythia, "--workers=1"]
+    assert cli("tokenize", *flags, "--output-prefix", tmp_path / "one")[0] == 0
+    assert cli("tokenize", *flags, "--output-prefix", tmp_path / "p", "--per-shard")[0] == 0
+    counts = {p.stem: read_index(str(p)[:-4]).sequence_count for p in tmp_path.glob("*.idx")}
+    assert counts == {"one": 10, "p_a_text_document": 7, "p_b_text_document": 3}
+
+
+def test_convert_scatters_copies_among_an_archives_members(cli, texts, tmp_path):
+    members = {f"{n}.txt": text for n, text in enumerate(texts[:100] + [texts[100]] * 10)}
+    (tmp_path / "a.tar").write_bytes(as_tar(members))
+    flags = ["--input", tmp_path / "a.tar", "--doc-boundary=file", "--workers=1"]
+    assert cli("convert", *flags, "--output", tmp_path / "a.jsonl")[0] == 0
+    lines = list(map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines()))
+    places = [n for n, line in enumerate(lines) if lines.count(line) > 1]
+    assert len(places) == 10 and places[-1] - places[0] > 30
 
 
 def test_held_out_files_are_read_with_a_warning_until_they_are_excluded(run, texts, tmp_path):

@@ -127,12 +127,14 @@ def through_python(table):
         (through_python, 0, {"empty_text": 1, "my_rule": 1, "null_text": 1}),
     ],
 )
-def test_a_step_may_remove_add_and_mark_rows(shards, settings_for, step, split_off, dropped):
+def test_a_step_may_remove_add_and_mark_rows(shards, cli, settings_for, step, split_off, dropped):
     found = build_with(settings := settings_for(), beam.Map(step), MapDocuments(lambda t, r: t))
     manifest = preshuffle.verify(settings.output)
     documents = manifest.accounts.documents
     assert (documents.records_read, documents.split_off) == (300, split_off)
     assert documents.dropped == dropped
+    status, shown, errors = cli("trace", settings.output, "--line", "00.jsonl.zst:10")
+    assert (status, errors, "00.jsonl.zst" in shown) == (0, "", True)
     assert found == accounts_as_counters(manifest)
 
 
@@ -160,6 +162,24 @@ def test_a_filter_reads_the_column_that_a_step_gave(shards, texts, settings_for,
         scored | FilterDocuments(job) | TokenizeDocuments(job) | WriteDataset(job)
     kept = [text for text in texts if len(text.encode()) > 100]
     assert read_rows(tmp_path / "out") == reference.rows(kept, settings)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda table: pa.Table.from_pylist(table.to_pylist()),
+        lambda table: pa.Table.from_pandas(table.to_pandas()),
+    ],
+    ids=["pylist", "pandas"],
+)
+def test_a_field_of_mixed_types_survives_a_round_trip(texts, settings_for, tmp_path, step):
+    kinds = ["spam", 3, "ham"]
+    write_shards(tmp_path / "in", [{"text": t, "kind": kinds[n % 3]} for n, t in enumerate(texts)])
+    job = pipeline.prepare(settings_for(drop_if="kind=spam"))
+    with pipeline.make_pipeline(job) as root:
+        documents = root | ReadShards(job) | beam.Map(step)
+        documents | FilterDocuments(job) | TokenizeDocuments(job) | WriteDataset(job)
+    assert preshuffle.verify(tmp_path / "out").accounts.documents.dropped == {"field_kind": 100}
 
 
 def test_branches_count_each_record_once(shards, built, settings_for, tmp_path):

@@ -56,7 +56,9 @@ def read_lines(job: ConvertJob, task: Task) -> Iterator[Any]:
         for portion in of_block:
             for name, pieces in itertools.groupby(portion.pieces, lambda each: each[0].name):
                 table = read_split_filter(job, parse([*pieces]), counts)
-                lines = _to_lines(job, table.filter(pc.is_null(table["dropped"])), numbers[name])
+                lines = _to_lines(
+                    job, table.filter(pc.is_null(table["dropped"])), name, numbers[name]
+                )
                 by_path.setdefault(job.path_for(name), []).append(lines)
                 counts.append(Counts(kept=len(lines), dropped=documents.count_dropped(table)))
             yield Progress("read", done=portion.done)
@@ -67,13 +69,16 @@ def read_lines(job: ConvertJob, task: Task) -> Iterator[Any]:
     yield ShardsRead(task.first_shard, portion.checksums)
 
 
-def _to_lines(job: ConvertJob, kept: pa.Table, shard_number: int) -> pa.Table:
+def _to_lines(job: ConvertJob, kept: pa.Table, shard: str, shard_number: int) -> pa.Table:
     encode = msgspec.json.Encoder().encode
     texts = list(map(encode, documents.texts(kept)))
     keys = np.zeros(len(kept), np.uint64)
     if job.settings.shuffles:
         # Where a document stood tells copies of one text apart, and so scatters them.
-        origin = np.full(len(kept), shard_number), column(kept, "line")
+        files = np.full(len(kept), shard_number, np.uint64)
+        if (members := pc.not_equal(kept["file"], shard).to_numpy()).any():
+            files[members] = content_hashes(kept["file"].cast(pa.binary()).to_pylist())[0][members]
+        origin = files, column(kept, "line")
         keys = keyed(salt("lines", job.settings.seed), *content_hashes(texts), *origin)
     start = b"{" + encode(job.settings.json_key) + b": "
     return pa.table([keys, [b"".join((start, text, b"}\n")) for text in texts]], schema=LINES)

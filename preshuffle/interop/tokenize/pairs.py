@@ -25,11 +25,11 @@ from preshuffle.running.tasks import read_tasks
 
 
 class BlockSlice(msgspec.Struct, frozen=True, kw_only=True):
-    """Consecutive documents of a block that go to one pair. `file` is the shard of the first."""
+    """Consecutive documents of a block that go to one pair. `path` is its prefix."""
 
     block: Block
     block_number: int
-    file: str
+    path: str
     # Both count from the start of the block, and only what was kept.
     first_document: int
     first_token: int
@@ -42,12 +42,17 @@ def slice_block(job: TokenizeJob, numbered: NumberedBlock) -> Iterator[BlockSlic
     if not len(kept := _kept_rows(job, numbered.block)):
         return
     tokens, sequences = offsets(column(kept, "length")), offsets(sequence_lengths(kept)[1])
-    bounds = run_starts(column(kept, "file")).tolist() if job.settings.per_shard else [0, len(kept)]
-    for start, end in itertools.pairwise(bounds):
+    starts = run_starts(column(kept, "file"))[:-1].tolist() if job.settings.per_shard else [0]
+    firsts: dict[str, int] = {}
+    for start in starts:
+        firsts.setdefault(_pair_of(job, kept["file"][start].as_py()), start)
+    for path, (start, end) in zip(
+        firsts, itertools.pairwise([*firsts.values(), len(kept)]), strict=True
+    ):
         yield BlockSlice(
             block=numbered.block,
             block_number=numbered.number,
-            file=kept["file"][start].as_py(),
+            path=path,
             first_document=start,
             first_token=int(tokens[start]),
             documents=end - start,
@@ -69,9 +74,21 @@ def plan_pairs(job: TokenizeJob, reports: Iterable[Any]) -> Iterator[Any]:
         tokens_written=sum(each.tokens for each in slices),
     )
     yield from (written, Progress("cut", found=written.tokens_written))
-    paths = job.pair_paths(read_tasks(job).shards)
-    pieces = ((paths[each.file], each) for each in slices)
-    yield list_files(paths.values(), pieces, add_up([*reports, written]))
+    pieces = ((each.path, each) for each in slices)
+    yield list_files(_pair_paths(job).values(), pieces, add_up([*reports, written]))
+
+
+@functools.lru_cache(maxsize=1)
+def _pair_paths(job: TokenizeJob) -> dict[str, str]:
+    return job.pair_paths(read_tasks(job).shards)
+
+
+def _pair_of(job: TokenizeJob, file: str) -> str:
+    """A member of an archive, such as a.tar/1.txt, goes to the archive's pair."""
+    paths = _pair_paths(job)
+    while file and file not in paths:
+        file = file.rpartition("/")[0]
+    return paths[file]
 
 
 def write_pair(job: TokenizeJob, pair: PlannedFile) -> Iterator[Any]:
