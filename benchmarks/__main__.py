@@ -5,7 +5,17 @@ import json
 import shutil
 from pathlib import Path
 
-from benchmarks import builds, loading, merging, recipes, replaying, tokenizing, tracing
+from benchmarks import (
+    builds,
+    containers,
+    loading,
+    merging,
+    recipes,
+    replaying,
+    tokenizing,
+    tracing,
+    vocabularies,
+)
 from benchmarks.bench import Bench
 from benchmarks.chart import draw_chart
 
@@ -25,6 +35,9 @@ SUITES = {
         replaying.replaying,
         builds.extremes,
         builds.tiny_documents,
+        containers.containers,
+        vocabularies.odd_characters,
+        vocabularies.sentencepiece_bpe,
         builds.tenfold,
         builds.prose,
         builds.engines,
