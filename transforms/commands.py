@@ -21,7 +21,7 @@ from preshuffle.running.run import Run
 from preshuffle.running.steps import Step
 from preshuffle.running.tasks import list_tasks
 from transforms.assemble import AssembleRows
-from transforms.steps import Exchange, RunStep, Spread, Summarize
+from transforms.steps import Exchange, Publish, RunStep, Spread, Summarize
 from transforms.tokenize import TokenizeShards
 from transforms.write import WriteChunks, WriteDataset
 
@@ -44,7 +44,7 @@ def _replay(job: Replay, root: Any) -> PCollection:
     spans = root | Spread(job, replay.list_partitions) | Exchange(job, replay.place_spans)
     parts = {"spans": spans["groups"], "plan": plan} | AssembleRows(job, replay.cut_in_place)
     chunks = {"parts": parts, "plan": plan} | WriteChunks(job)
-    return chunks | Summarize(job, replay.finish_replay, plan)
+    return chunks | Publish(job, replay.finish_replay, plan)
 
 
 @add_graph.register
@@ -70,12 +70,12 @@ def _convert(job: ConvertJob, root: Any) -> PCollection:
 def _export(job: export.Export, root: Any) -> PCollection:
     """No token passes through the runner."""
     parts = root | Spread(job, export.list_parts) | RunStep(job, export.encode_part)
-    return parts | Summarize(job, export.finish_export)
+    return parts | Publish(job, export.finish_export)
 
 
 def _write_files(job: Run, reports: PCollection, plan: Step, write: Step, end: Step) -> PCollection:
     listed = reports | Summarize(job, plan)
-    return listed | Spread(job, each_file) | RunStep(job, write) | Summarize(job, end, listed)
+    return listed | Spread(job, each_file) | RunStep(job, write) | Publish(job, end, listed)
 
 
 def _holds_lines(report: object, _: int) -> int:

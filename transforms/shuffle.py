@@ -1,7 +1,7 @@
 """From kept documents to the stream."""
 
 from preshuffle.building import arrange
-from transforms.steps import Exchange, Inputs, JobTransform, Summarize
+from transforms.steps import Exchange, Inputs, JobTransform, Send, Summarize, group_parcels
 
 
 class ShuffleDocuments(JobTransform):
@@ -14,9 +14,9 @@ class ShuffleDocuments(JobTransform):
     def expand(self, selected: Inputs) -> Inputs:
         job, schedule = self._job, selected["schedule"]
         keyed = selected["documents"] | Exchange(job, arrange.shuffle_documents, schedule)
-        ordered = keyed["groups"] | Exchange(job, arrange.sort_documents, schedule)
+        ordered = keyed["groups"] | Send(job, arrange.sort_documents, schedule)
         return {
-            "pieces": ordered["groups"],
+            "pieces": group_parcels(ordered["parcels"]),
             "plan": ordered["results"] | Summarize(job, arrange.plan_rows, schedule),
             "reports": keyed["results"],
         }

@@ -19,9 +19,10 @@ from preshuffle import storage
 from preshuffle.building.job import Job
 from preshuffle.errors import plain_errors
 from preshuffle.running.counts import Counts
-from preshuffle.running.exchange import Delivery, Parcel, parking_note
+from preshuffle.running.exchange import Delivery, Parcel, parking_note, relay_rows
 from preshuffle.running.pool import find_pool
-from preshuffle.running.run import Progress, Run
+from preshuffle.running.references import Unbundled, address_report, bundle_reports, kept_small
+from preshuffle.running.run import Progress, Run, end_run, move_files
 from preshuffle.running.steps import Call, Step
 
 # A dict of PCollections by name. Beam reads annotations, and warns about any it cannot check.
@@ -96,42 +97,71 @@ class RunStep(JobTransform):
 class Send(RunStep):
     """Runs a step that yields keyed rows. Emits their `parcels`, and its other `results`.
 
-    This is the one place that decides how rows travel.
+    This is the one place that decides how rows travel. Its rows stay in their partition; those of
+    an Exchange may go from every element to every key.
     """
+
+    routes_in_two_levels = False
 
     def expand(self, elements: PCollection) -> Inputs:
         job, pipeline = self._job, elements.pipeline
         parking = pipeline.parking if isinstance(pipeline, JobPipeline) else job.parking
-        call = Call(job, self._step, parking and storage.join(parking, self._step.__name__))
-        outputs = elements | self._par_do(elements, call).with_outputs("parcels", main="results")
-        outputs.parcels.element_type = KV[int, str if parking else bytes]
-        return {"parcels": outputs.parcels, "results": outputs.results}
+        parking = parking and storage.join(parking, self._step.__name__)
+        step = self._par_do(elements, Call(job, self._step, parking))
+        sent = elements | step.with_outputs("parcels", "relayed", main="results")
+        kind = sent.parcels.element_type = KV[int, str if parking else bytes]
+        sent.relayed.element_type, parcels = kind, sent.parcels
+        if self.routes_in_two_levels and job.relay_bytes:
+            relay = beam.ParDo(StepFn(Call(job, relay_rows, parking), takes_groups=True))
+            relayed = group_parcels(
+                sent.relayed, label="ByRelay"
+            ) | "RelayRows" >> relay.with_outputs("parcels")
+            relayed.parcels.element_type = kind
+            parcels = (parcels, relayed.parcels) | beam.Flatten()
+            parcels.element_type = kind
+        return {"parcels": parcels, "results": sent.results}
 
 
 class Exchange(Send):
     """Emits `groups` in place of parcels. A step that is given one gets its key and its rows."""
+
+    routes_in_two_levels = True
 
     def expand(self, elements: PCollection) -> Inputs:
         sent = super().expand(elements)
         return {"groups": group_parcels(sent["parcels"]), "results": sent["results"]}
 
 
-def group_parcels(*sent: PCollection) -> PCollection:
+def group_parcels(*sent: PCollection, label: str = "ByKey") -> PCollection:
     """Groups the parcels of steps that have no key in common."""
     parcels = sent[0] if len(sent) == 1 else sent | "AllParcels" >> beam.Flatten()
     content = sent[0].element_type.tuple_types[1]
     # A group goes to the next step as it is. Wrapped here, it would be pickled whole as one
     # element wherever the runner does not fuse the two, as before a side input.
-    return parcels | beam.GroupByKey().with_output_types(KV[int, Many[content]])
+    return parcels | label >> beam.GroupByKey().with_output_types(KV[int, Many[content]])
 
 
 class Summarize(RunStep):
     """Emits the one result of `step(job, all elements, *sides)`, once every element is there."""
 
     def expand(self, elements: PCollection) -> PCollection:
+        job = self._job
+        if bundled := not job.local and self._step is not end_run:
+            addressed = elements | beam.Map(address_report, job).with_output_types(KV[int, bytes])
+            elements = addressed | beam.GroupByKey() | beam.Map(bundle_reports, job)
         sides = [AsIter(elements), *map(AsSingleton, self._sides)]
-        function = _SummaryFn(Call(self._job, self._step), in_pool=False)
+        function = _SummaryFn(Call(job, self._step), bundled)
         return elements.pipeline | beam.Impulse() | beam.ParDo(function, *sides)
+
+
+class Publish(Summarize):
+    """Ends a graph with a step that calls `conclude`, and emits the output's URL."""
+
+    def expand(self, elements: PCollection) -> PCollection:
+        job, begun = self._job, super().expand(elements)
+        if job.publishes_at_once:
+            return begun
+        return begun | beam.Reshuffle() | RunStep(job, move_files) | Summarize(job, end_run)
 
 
 class Spread(RunStep):
@@ -161,7 +191,8 @@ class StepFn(beam.DoFn):
     def start_bundle(self) -> None:
         self._pool = find_pool(self._call.job)
         self._running = deque[Future[list[Any]]]()
-        self._parked = Counter[int]()
+        self._parked = Counter[Parcel]()
+        self._parcels = 0
 
     def process(self, element: Any, *sides: Any) -> Iterator[Any]:
         if self._takes_groups:
@@ -178,9 +209,10 @@ class StepFn(beam.DoFn):
             with plain_errors(self._call.job.settings):
                 future.result()
         outputs = list(self._collect(0))
-        for key, count in self._parked.items():
-            note = parking_note(str(self._call.parking), key, count)
-            outputs.append(TaggedOutput("parcels", (key, note)))
+        for parcel, count in self._parked.items():
+            outputs.append(_tagged(parcel, parking_note(str(self._call.parking), parcel, count)))
+        if self._parcels:
+            Metrics.counter("preshuffle.exchange", "parcels").inc(self._parcels)
         for output in outputs:
             if isinstance(output, TaggedOutput):
                 yield TaggedOutput(output.tag, GlobalWindows.windowed_value(output.value))
@@ -199,10 +231,11 @@ class StepFn(beam.DoFn):
             if isinstance(output, Counts):
                 _count(output.counters)
             if isinstance(output, Parcel):
+                self._parcels += 1
                 if output.content is None:
-                    self._parked[output.key] += 1
+                    self._parked[output] += 1
                 else:
-                    yield TaggedOutput("parcels", tuple(output))
+                    yield _tagged(output, output.content)
             elif not isinstance(output, Progress):
                 yield output
             elif self._pool:
@@ -212,8 +245,19 @@ class StepFn(beam.DoFn):
 
 
 class _SummaryFn(StepFn):
+    def __init__(self, call: Call, bundled: bool) -> None:
+        super().__init__(call, in_pool=False)
+        self._bundled = bundled
+
     def process(self, _: bytes, *sides: Any) -> Iterator[Any]:
-        return (each for each in super().process(*sides) if not isinstance(each, Counts))
+        elements = Unbundled(sides[0]) if self._bundled else sides[0]
+        for result in super().process(elements, *sides[1:]):
+            if not isinstance(result, Counts):
+                yield kept_small(self._call.job, result)
+
+
+def _tagged(parcel: Parcel, content: bytes | str) -> TaggedOutput:
+    return TaggedOutput("relayed" if parcel.relayed else "parcels", (parcel.key, content))
 
 
 def _count(amounts: dict[str, int]) -> None:

@@ -10,7 +10,7 @@ from transforms.assemble import AssembleRows
 from transforms.pack import PackSequences
 from transforms.select import SelectDocuments
 from transforms.shuffle import ShuffleDocuments
-from transforms.steps import Inputs, JobTransform, RunStep, Summarize
+from transforms.steps import Inputs, JobTransform, Publish, RunStep
 
 
 class WriteDataset(JobTransform):
@@ -49,7 +49,7 @@ class WriteManifest(JobTransform):
     """
 
     def expand(self, inputs: Inputs) -> PCollection:
-        return inputs["reports"] | Summarize(self._job, finish, inputs["schedule"], inputs["plan"])
+        return inputs["reports"] | Publish(self._job, finish, inputs["schedule"], inputs["plan"])
 
 
 def _by_chunk(part: Inputs) -> Inputs:

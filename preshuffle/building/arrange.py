@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 
 from preshuffle.arrays import column, conform, expand, offsets, with_columns
 from preshuffle.building import blocks, schemas
-from preshuffle.building.blocks import BlockList, NumberedBlock
+from preshuffle.building.assemble import send_spans
+from preshuffle.building.blocks import BlockList, NumberedBlock, Totals
 from preshuffle.building.job import Job
 from preshuffle.formats import order, provenance
 from preshuffle.formats.documents import count_dropped, drop, is_kept
@@ -19,11 +20,13 @@ from preshuffle.planning.plan import Extent, Plan, lay_out, make_plan, place_spa
 from preshuffle.planning.schedule import Schedule, Selection, Stream, count_selection, make_schedule
 from preshuffle.running.counts import Counts
 from preshuffle.running.datasets import stage, staged
-from preshuffle.running.exchange import Keyed
-from preshuffle.running.run import Progress
+from preshuffle.running.exchange import Keyed, Sender
+from preshuffle.running.run import GROUP_BYTES, Progress
 
 # The key of a stream's partition is the stream's number times this, plus the partition.
 _STREAM_KEYS = 2**32
+# What numbering and selecting add to a row of the index.
+_ADDED_BYTES = 33
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,15 @@ def number_blocks(job: Job, receipts: Iterable[Any]) -> Iterator[Any]:
 def route_index(job: Job, numbered: NumberedBlock) -> Iterator[Any]:
     """Sends a block's records to the partitions of their content hashes."""
     index = _numbered_index(job, numbered)
-    rows, sizes = crowds.stand_ins(index)
+    rows, sizes = crowds.stand_ins(index, numbered.totals.blocks)
     routed = conform(schemas.ROUTED, index.take(rows) if sizes.any() else index, crowd=sizes)
-    partitions = job.partitions(numbered.all_records)
-    yield Keyed(routed, order.ranges(column(routed, "hash_high"), partitions))
+    keys = order.ranges(column(routed, "hash_high"), _hash_partitions(job, numbered.totals))
+    yield Keyed(routed, keys, Sender(numbered.number, numbered.totals.blocks))
     yield Progress("plan", done=len(index))
+
+
+def _hash_partitions(job: Job, totals: Totals) -> int:
+    return job.partitions(totals.records, totals.index_bytes + _ADDED_BYTES * totals.records)
 
 
 def _numbered_index(job: Job, numbered: NumberedBlock) -> pa.Table:
@@ -73,14 +80,18 @@ def select_documents(job: Job, partition: int, index: pa.Table) -> Iterator[Any]
 def select_crowds(
     job: Job, of_block: tuple[int, Iterable[tuple[int, int]]], listed: BlockList
 ) -> Iterator[Any]:
-    """Makes a block's crowds a partition of their own, numbered after those of the hashes."""
+    """Makes a block's crowds partitions of their own, numbered after those of the hashes."""
     block, first_copies = of_block[0], dict(of_block[1])
     index = _numbered_index(job, listed.blocks[block])
-    rows, sizes = crowds.find_crowds(index)
+    rows, sizes = crowds.find_crowds(index, listed.totals.blocks)
     index, (crowd, rank) = index.take(rows), expand(sizes)
     firsts = np.array([first_copies[n] for n in column(index, "document")[rank == 0].tolist()])
     index = with_columns(index, copy=(firsts[crowd] + rank) * is_kept(index))
-    yield from _select(job, job.partitions(listed.records) + block, index)
+    first = _hash_partitions(job, listed.totals) + block
+    rows_each = max(1, len(index) * GROUP_BYTES // (index.nbytes + len(index)))
+    for number, start in enumerate(range(0, len(index), rows_each)):
+        partition = first + number * listed.totals.blocks
+        yield from _select(job, partition, index.slice(start, rows_each))
 
 
 def _select(job: Job, partition: int, index: pa.Table) -> Iterator[Any]:
@@ -92,7 +103,7 @@ def _select(job: Job, partition: int, index: pa.Table) -> Iterator[Any]:
 
 
 def schedule_streams(job: Job, selections: Iterable[Selection], listed: BlockList) -> Iterator[Any]:
-    schedule = make_schedule(selections, listed.records, job.settings)
+    schedule = make_schedule(selections, listed.totals.records, job.settings)
     yield Progress("plan", found=2 * sum(stream.documents for stream in schedule.streams))
     yield schedule
 
@@ -107,13 +118,13 @@ def shuffle_documents(
     documents = index.drop_columns(["file", "line", "id", "dropped", "detail"]).filter(kept)
     sources = selection.source_numbers(documents, list(schedule.rings))
     travelling = with_columns(documents.drop_columns("source"), source_number=sources)
-    unused = kept.copy()
+    unused, sender = kept.copy(), Sender(partition, job.partitions(schedule.records))
     for number, passes in enumerate(shuffling.passes_by_stream(documents, schedule, settings)):
         stream = schedule.streams[number]
         unused[kept] &= passes == 0
         for copies in shuffling.keyed_copies(travelling, passes, stream, schedule, settings):
             ranges = shuffling.partitions(copies, stream, _partitions(job, stream), settings)
-            yield Keyed(conform(schemas.KEYED, copies), number * _STREAM_KEYS + ranges)
+            yield Keyed(conform(schemas.KEYED, copies), number * _STREAM_KEYS + ranges, sender)
     yield from _list_records(job, partition, drop(index, unused, "not_sampled"))
     yield Progress("plan", done=len(index))
 
@@ -164,7 +175,9 @@ def pack_sequences(job: Job, key: int, pieces: pa.Table, plan: Plan) -> Iterator
     number, partition = divmod(key, _STREAM_KEYS)
     placed = plan.streams[number]
     spans = place_spans(pieces.combine_chunks(), placed, partition, job.settings)
-    yield Keyed(conform(schemas.SPANS, spans), column(spans, "block"))
+    counts = [len(each.starts) for each in plan.streams]
+    sender = Sender(sum(counts[:number]) + partition, sum(counts))
+    yield send_spans(conform(schemas.SPANS, spans), column(spans, "block"), sender)
     lengths = column(spans, "length")
     if placed.stream.split == "train":
         totals = np.bincount(column(spans, "source_number"), lengths).astype(np.int64)

@@ -24,19 +24,20 @@ from preshuffle.arrays import (
 )
 from preshuffle.building import blocks, schemas
 from preshuffle.building.blocks import BlockList
-from preshuffle.building.job import DatasetRun, Job
+from preshuffle.building.job import GROUP_ROWS, DatasetRun, Job
 from preshuffle.building.texts import TextPart, write_text_part
 from preshuffle.errors import DataError
 from preshuffle.formats.encoder import RowGroup, encode_batch
 from preshuffle.formats.hashing import ChecksumWriter, add_hashes, rows_hash
 from preshuffle.formats.layout import Layout, Split, token_type
 from preshuffle.planning.plan import Parts, Plan, plan_parts
-from preshuffle.running.exchange import Keyed
+from preshuffle.running.exchange import Keyed, Sender
 from preshuffle.running.run import Progress
 from preshuffle.tokenizing.decoder import load_decoder
 
 # Tokens cut at a time. Epochs can ask a block for many times its size.
 _CUT_TOKENS = 2**22
+_BLOCK_KEYS = 2**32
 
 
 class EncodedPart(msgspec.Struct, frozen=True, kw_only=True):
@@ -69,14 +70,26 @@ def parts_of(job: DatasetRun, plan: Shape) -> Parts:
     return plan_parts(plan.layouts, part_tokens, plan.document_length, fewest=4 * job.workers)
 
 
-def cut_spans(
-    job: Job, block: int, spans: pa.Table, listed: BlockList, plan: Plan
+def send_spans(spans: pa.Table, block_numbers: Ints, sender: Sender) -> Keyed:
+    """Sends one partition's spans to their blocks.
+
+    Tiny documents, epochs and repeats can give a block any number of spans. Such a block gets
+    several keys, and the partitions take those in turn. If each of 1,000 partitions has 3,000
+    spans for it, then 4 keys get 750,000 each, and the block is read 4 times.
+    """
+    expected = np.bincount(block_numbers) * sender.among
+    keys = 2 ** np.ceil(np.log2(np.maximum(expected / GROUP_ROWS, 1))).astype(np.int64)
+    return Keyed(spans, (sender.number % keys)[block_numbers] * _BLOCK_KEYS + block_numbers, sender)
+
+
+def cut_spans(job: Job, key: int, spans: pa.Table, listed: BlockList, plan: Plan) -> Iterator[Any]:
+    tokens = blocks.read_tokens(job, listed.blocks[key % _BLOCK_KEYS].block)
+    return send_tokens(job, tokens, spans, plan, Sender(key, len(listed.blocks)))
+
+
+def send_tokens(
+    job: DatasetRun, tokens: Tokens, spans: pa.Table, plan: Shape, sender: Sender
 ) -> Iterator[Any]:
-    tokens = blocks.read_tokens(job, listed.blocks[block].block)
-    return send_tokens(job, tokens, spans, plan)
-
-
-def send_tokens(job: DatasetRun, tokens: Tokens, spans: pa.Table, plan: Shape) -> Iterator[Any]:
     """Sends the tokens of a block's spans to the parts that hold their rows."""
     parts = parts_of(job, plan).holding(column(spans, "split_number"), column(spans, "uid"))
     # A full order, so that a retry cuts the same parcels.
@@ -87,7 +100,7 @@ def send_tokens(job: DatasetRun, tokens: Tokens, spans: pa.Table, plan: Shape) -
     for some in slices_by_weight(lengths, _CUT_TOKENS):
         cut = gather(tokens, starts[some], lengths[some])
         filled = conform(schema, spans[some], token_ids=as_lists(cut, lengths[some]))
-        yield Keyed(filled, parts[some])
+        yield Keyed(filled, parts[some], sender)
         yield Progress("cut", done=len(cut))
 
 

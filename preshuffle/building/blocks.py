@@ -27,6 +27,7 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
     name: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f-]+\Z")]
     in_store: bool
     records: int
+    index_bytes: int
     tokens_checksum: str
     index_checksum: str
 
@@ -39,16 +40,24 @@ class StoredBlock(msgspec.Struct, frozen=True):
     last: int | None
 
 
+class Totals(msgspec.Struct, frozen=True, array_like=True):
+    """Of all blocks."""
+
+    blocks: int
+    records: int
+    index_bytes: int
+
+
 class NumberedBlock(msgspec.Struct, frozen=True, array_like=True):
     block: Block
     number: int
     first_document: int
-    all_records: int
+    totals: Totals
 
 
 class BlockList(msgspec.Struct, frozen=True):
     blocks: list[NumberedBlock]
-    records: int
+    totals: Totals
 
 
 def write_block(
@@ -62,7 +71,7 @@ def write_block(
             writer.write(tokens.data.cast("B"))
     index = pa.concat_tables(rows for _, rows in pieces).combine_chunks()
     storage.write(f"{url}.index", encoded := to_bytes(index))
-    return Block(name, in_store, len(index), writer.checksum, checksum(encoded))
+    return Block(name, in_store, len(index), index.nbytes, writer.checksum, checksum(encoded))
 
 
 def read_tokens(job: TokenJob, block: Block) -> Tokens:
@@ -112,10 +121,9 @@ def list_blocks(job: TokenJob, receipts: Iterable[Any], ordered: bool = True) ->
         if path and counts.records_read and not found:
             raise DataError(f"no record has the field {path!r}; check {flag}")
     yield Progress("plan", found=3 * firsts[-1])
-    numbered = [
-        NumberedBlock(each.block, n, firsts[n], firsts[-1]) for n, each in enumerate(stored)
-    ]
-    yield BlockList(numbered, firsts[-1])
+    totals = Totals(len(stored), firsts[-1], sum(each.block.index_bytes for each in stored))
+    numbered = [NumberedBlock(each.block, n, firsts[n], totals) for n, each in enumerate(stored)]
+    yield BlockList(numbered, totals)
 
 
 def each_block(job: TokenJob, listed: BlockList) -> list[NumberedBlock]:

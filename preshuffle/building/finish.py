@@ -40,10 +40,10 @@ _LIBRARIES = (
 
 
 def finish(job: Job, reports: Iterable[Any], schedule: Schedule, plan: Plan) -> Iterator[Any]:
-    """Takes the reports of all earlier steps, mixed together, and yields the dataset's URL."""
+    """Takes the reports of all earlier steps, mixed together, and publishes the dataset."""
     reports = list(reports)
     yield (changes := _count_own_steps(reports))
-    yield conclude(job, lambda: _draw_up(job, [*reports, changes], schedule, plan))
+    yield from conclude(job, lambda: _draw_up(job, [*reports, changes], schedule, plan))
 
 
 def _count_own_steps(reports: Sequence[Any]) -> Counts:

@@ -12,7 +12,10 @@ from preshuffle.formats.layout import token_type
 from preshuffle.formats.manifest import TokenizerSpec
 from preshuffle.reading.records import RECORD_WEIGHT
 from preshuffle.reading.settings import LabelSettings
-from preshuffle.running.run import Run
+from preshuffle.running.run import GROUP_BYTES, Run
+
+# Rows of numbers alone take up to 66 bytes.
+GROUP_ROWS = GROUP_BYTES // 72
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,11 +88,11 @@ class Job(TokenJob, DatasetRun):
     # Of what the filters took from files: evaluation texts, the code of a user's function.
     filters_checksum: str
 
-    def partitions(self, index_rows: int) -> int:
-        """Chooses in how many pieces to handle a table of documents or spans."""
-        rows_each = 2**18 if self.local else 2**22
-        enough_to_share = min(self.workers, 1 + index_rows // 2**14)
-        return self.settings.partitions or max(enough_to_share, -(-index_rows // rows_each))
+    def partitions(self, rows: int, size: int = 0) -> int:
+        """Chooses in how many pieces to handle a table of documents or spans, of `size` bytes."""
+        needed = max(-(-rows // (2**18 if self.local else GROUP_ROWS)), -(-size // GROUP_BYTES))
+        enough_to_share = min(self.workers, 1 + rows // 2**14)
+        return self.settings.partitions or max(enough_to_share, needed)
 
 
 _NO_LABELS = LabelSettings()

@@ -22,14 +22,14 @@ from preshuffle.reading.advice import input_warnings
 from preshuffle.reading.settings import LabelSettings, ReadSettings
 from preshuffle.reading.shards import Listing, find_shards
 from preshuffle.running.output import STORES_FOLDER
-from preshuffle.running.run import Run, begin, remove_own
+from preshuffle.running.run import MANY_SENDERS, Run, begin, remove_own
 from preshuffle.running.tasks import TaskList, plan_tasks, write_tasks
 from preshuffle.tokenizing.resolve import eos_warnings, resolve_tokenizer
 
 J = TypeVar("J", bound=TextJob)
 T = TypeVar("T", bound=TokenJob)
 # Raise this when the same input and settings would give other blocks, indexes or receipts.
-_STORE_VERSION = 4
+_STORE_VERSION = 5
 _BYTES_WORTH_A_PROCESS = 2**20
 
 
@@ -49,7 +49,11 @@ class Inputs:
         # Documents from the caller's own graph may be any number.
         worth_starting = 1 + size // each if self.listing.shards else run.workers
         workers = run.workers_for(self.settings.workers, worth_starting)
-        job = run.extended(kind, settings=self.settings, workers=workers, **fields)
+        # Text is seldom packed to less than an eighth.
+        blocks = 8 * size // (run.size_in_bytes(self.settings.block_size) + 1)
+        senders = max(blocks, getattr(self.settings, "partitions", None) or 0)
+        small = run.local and bool(self.listing.shards) and senders < MANY_SENDERS
+        job = run.extended(kind, settings=self.settings, workers=workers, small=small, **fields)
         storage.write(job.filters_url, self.filters)
         return job
 

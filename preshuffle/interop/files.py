@@ -1,7 +1,7 @@
 """What the commands share that write loose files, which no manifest lists."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -65,7 +65,7 @@ def publish_files(
     stage: Callable[[], tuple[Sequence[str], Sequence[str]]],
     result: Result,
     replace: bool,
-) -> str:
+) -> Iterator[Any]:
     """Ends a graph. `stage` returns the paths of all staged files, and those of obsolete ones."""
 
     def draw_up() -> Journal:

@@ -16,6 +16,8 @@ from preshuffle.planning.selection import source_names, source_numbers
 
 # It changes no row: fewer copies than this simply travel one by one.
 FEWEST_COPIES = 1024
+# With many blocks, fewer make a crowd, so that no more than this travel of any text.
+_MOST_TRAVELLING = 2**17
 
 
 class Crowds(NamedTuple):
@@ -25,11 +27,15 @@ class Crowds(NamedTuple):
     sizes: Ints
 
 
-def find_crowds(index: pa.Table) -> Crowds:
+def find_crowds(index: pa.Table, blocks: int) -> Crowds:
+    """Takes the index of one of so many `blocks`."""
     high = column(index, "hash_high")
+    fewest = min(FEWEST_COPIES, max(2, _MOST_TRAVELLING // blocks))
     # The top bits rule out nearly every record, without a sort.
     top = (high >> np.uint64(48)).astype(np.int64)
-    rows = np.flatnonzero(np.bincount(top)[top] >= FEWEST_COPIES)
+    rows = np.flatnonzero(np.bincount(top)[top] >= fewest)
+    _, text, copies = np.unique(high[rows], return_inverse=True, return_counts=True)
+    rows = rows[copies[text] >= fewest]
     some = index.select(["hash_low", "source", "dropped"]).take(rows)
     sources = source_numbers(some, source_names(some))
     keys = [is_kept(some), sources, column(some, "hash_low"), high[rows]]
@@ -37,9 +43,9 @@ def find_crowds(index: pa.Table) -> Crowds:
     return Crowds(rows[order], np.diff(run_starts(*(each[order] for each in keys))))
 
 
-def stand_ins(index: pa.Table) -> tuple[Ints, Ints]:
+def stand_ins(index: pa.Table, blocks: int) -> tuple[Ints, Ints]:
     """Returns the rows that travel, and the size of the crowd that each stands for, or 0."""
-    crowds, sizes = find_crowds(index), np.zeros(len(index), np.int64)
+    crowds, sizes = find_crowds(index, blocks), np.zeros(len(index), np.int64)
     sizes[crowds.rows] = -1
     sizes[crowds.rows[np.cumsum(crowds.sizes) - crowds.sizes]] = crowds.sizes
     return np.flatnonzero(sizes >= 0), sizes[sizes >= 0]

@@ -14,6 +14,8 @@ from preshuffle.planning import packing, shuffling
 from preshuffle.planning.schedule import Schedule, Stream, too_little
 from preshuffle.planning.settings import RecipeSettings
 
+_SPLIT_CHUNKS = 2**30
+
 
 @dataclass(frozen=True)
 class Extent:
@@ -135,7 +137,7 @@ class Parts:
     """Numbers the parts and chunks of all splits. No part crosses from one chunk into the next.
 
     With 5 batches to a chunk and 2 to a part, a split's parts start at batches 0, 2, 4, 5, 7...
-    The splits take the numbers of chunks in turn.
+    Each split has a range of numbers to itself.
     """
 
     layouts: Mapping[Split, Layout]
@@ -149,14 +151,15 @@ class Parts:
         """Returns the part of each row. `splits` are positions in SPLITS."""
         shape = self.layouts["train"]
         chunks, batches = divmod(uids // shape.batch_size, shape.batches_per_chunk)
-        return (chunks * len(SPLITS) + splits) * self._per_chunk + batches // self.batches_per_part
+        chunks += splits.astype(np.int64) * _SPLIT_CHUNKS
+        return chunks * self._per_chunk + batches // self.batches_per_part
 
     def chunk_of(self, part: int) -> int:
         return part // self._per_chunk
 
     def locate(self, chunk: int) -> tuple[Layout, int]:
         """Returns a chunk's split, and its number within that split."""
-        number, split = divmod(chunk, len(SPLITS))
+        split, number = divmod(chunk, _SPLIT_CHUNKS)
         return self.layouts[SPLITS[split]], number
 
     def batches(self, part: int) -> tuple[Layout, range]:

@@ -28,6 +28,14 @@ class Selection:
     held_out_tokens: int
     dropped: Counter[str]
 
+    def __add__(self, other: "Selection") -> "Selection":
+        return Selection(
+            mixing.merge_rings([self.training, other.training]),
+            self.held_out_documents + other.held_out_documents,
+            self.held_out_tokens + other.held_out_tokens,
+            self.dropped + other.dropped,
+        )
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -62,19 +70,17 @@ def count_selection(index: pa.Table, settings: RecipeSettings) -> Selection:
 def make_schedule(
     selections: Iterable[Selection], records: int, settings: RecipeSettings
 ) -> Schedule:
-    found = list(selections)
-    rings = mixing.merge_rings(each.training for each in found)
-    held_out = sum(each.held_out_documents for each in found)
+    total = sum(selections, Selection({}, 0, 0, Counter()))
+    rings, held_out = total.training, total.held_out_documents
     if not rings:
-        counts = sum((each.dropped for each in found), Counter({"held out": held_out}))
+        counts = total.dropped + Counter({"held out": held_out})
         listed = ", ".join(f"{count:,} {reason}" for reason, count in sorted(counts.items()))
         raise DataError(f"every document was dropped ({listed}); check the input and the filters")
     quotas = mixing.set_quotas(rings, settings)
     streams = _epochs(rings, quotas, settings)
     if settings.validation_fraction:
         # Its own seed, so that runs with different seeds are judged on the very same rows.
-        tokens = sum(each.held_out_tokens for each in found)
-        streams.append(Stream("validation", 0, 0, held_out, tokens))
+        streams.append(Stream("validation", 0, 0, held_out, total.held_out_tokens))
     return Schedule(rings, quotas, streams, records)
 
 

@@ -2,13 +2,19 @@
 
 On a cluster each parcel of rows travels inline, through the runner's shuffle. The local runner
 groups in the launcher's memory, so there the parcels are parked in files and only counts travel.
+
+Many senders and many keys would make a great many tiny parcels. Those go in two levels: with 2,000
+of each, a sender makes one parcel for 31 neighbouring keys, and a relay takes those of 31
+neighbouring senders and makes one parcel for each key. That is 260,000 parcels, not 4 million.
 """
 
 import itertools
+import math
 import os
 import shutil
 import struct
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from urllib.parse import quote, unquote_to_bytes
@@ -18,30 +24,43 @@ import pyarrow as pa
 import xxhash
 
 from preshuffle import storage
-from preshuffle.arrays import Ints, from_bytes, run_starts, to_bytes
-from preshuffle.running.run import damaged_scratch
+from preshuffle.arrays import Ints, column, from_bytes, run_starts, to_bytes
+from preshuffle.running.run import MANY_SENDERS, Run, damaged_scratch
 
 # Dataflow refuses a shuffled value of 80 MB, and Flink's record buffers prefer far less.
 LARGEST_PARCEL_BYTES = 8 * 2**20
+# Below this size a parcel costs more to handle than its bytes cost to send twice.
+_SMALL_PARCEL_BYTES = 32 * 2**10
+_FINAL_KEY = "final_key"
 # Sender, size and checksum. A multiple of 8 bytes, so that Arrow's buffers stay aligned.
 _HEADER = struct.Struct("<3Q")
+
+
+class Sender(NamedTuple):
+    """Which of about `among` elements a step is working on. Their numbers mostly run on by one."""
+
+    number: int
+    among: int
 
 
 class Keyed(NamedTuple):
     """What a step yields to have rows regrouped: a table, and the key of each row.
 
-    Run again, the step must yield the same rows in the same tables.
+    Run again, the step must yield the same rows in the same tables. If all of a step's elements
+    send to all keys, it names the `sender`, and its keys should mostly run on by one.
     """
 
     table: pa.Table
     keys: Ints
+    sender: Sender = Sender(0, 1)
 
 
 class Parcel(NamedTuple):
-    """Rows bound for `key`: their bytes, or None if they were parked."""
+    """Rows bound for `key`, or for the relay of that key: their bytes, or None if parked."""
 
     key: int
     content: bytes | None
+    relayed: bool = False
 
 
 class Delivery(NamedTuple):
@@ -51,25 +70,64 @@ class Delivery(NamedTuple):
     contents: Iterable[bytes] | Iterable[str]
 
 
-def send(keyed: Keyed, parking: str | None, sender: str) -> Iterator[Parcel]:
-    """Sends each row to its key. `sender` names the table, and must be the same on a retry."""
-    table, keys = keyed
-    if np.any(keys[1:] < keys[:-1]):
-        order = np.argsort(keys, kind="stable")
-        table, keys = table.take(order), keys[order]
-    sender_id = xxhash.xxh3_64_intdigest(os.fsencode(sender))
-    for start, end in itertools.pairwise(run_starts(keys).tolist()):
-        key, rows = int(keys[start]), table.slice(start, end - start)
-        if parking:
-            _park(os.path.join(parking, str(key)), sender_id, to_bytes(rows))
-            yield Parcel(key, None)
-        else:
-            yield from (Parcel(key, data) for data in _small_pieces(rows))
+class Outbox:
+    """Sends the tables that a step makes of one element. `name` must be the same on a retry.
+
+    A relay is never sent more than `relay_bytes`, and with 0 there are no relays.
+    """
+
+    def __init__(self, name: str, parking: str | None, relay_bytes: int = 0) -> None:
+        self._name, self._parking, self._relay_bytes = name, parking, relay_bytes
+        self._tables = itertools.count()
+        self._relayed = Counter[int]()
+
+    def send(self, keyed: Keyed) -> Iterator[Parcel]:
+        table, keys, sender = keyed
+        if np.any(keys[1:] < keys[:-1]):
+            order = np.argsort(keys, kind="stable")
+            table, keys = table.take(order), keys[order]
+        table_id = xxhash.xxh3_64_intdigest(os.fsencode(f"{self._name} {next(self._tables)}"))
+        if not self._relay_bytes or sender.among < MANY_SENDERS:
+            yield from self._directly(table, keys, table_id)
+            return
+        # On average this fills a relay with half as much as a key gets.
+        width = math.isqrt(sender.among // 2)
+        with_keys = table.append_column(_FINAL_KEY, [keys])
+        for start, end in itertools.pairwise(run_starts(keys // width).tolist()):
+            place = f"{width} {sender.number // width} {keys[start] // width}"
+            relay, rows = xxhash.xxh3_64_intdigest(place.encode()) >> 1, with_keys[start:end]
+            size, parcels = rows.nbytes, len(run_starts(keys[start:end])) - 1
+            fits = self._relayed[relay] + size <= self._relay_bytes // width
+            if fits and parcels > 1 and size < parcels * _SMALL_PARCEL_BYTES:
+                self._relayed[relay] += size
+                yield from self._parcels(relay, rows, table_id, relayed=True)
+            else:
+                yield from self._directly(table[start:end], keys[start:end], table_id)
+
+    def _directly(self, table: pa.Table, keys: Ints, table_id: int) -> Iterator[Parcel]:
+        for start, end in itertools.pairwise(run_starts(keys).tolist()):
+            rows = table.slice(start, end - start)
+            yield from self._parcels(int(keys[start]), rows, table_id, relayed=False)
+
+    def _parcels(self, key: int, rows: pa.Table, table_id: int, relayed: bool) -> list[Parcel]:
+        if not self._parking:
+            return [Parcel(key, data, relayed) for data in _small_pieces(rows)]
+        _park(_folder(self._parking, key, relayed), table_id, to_bytes(rows))
+        return [Parcel(key, None, relayed)]
 
 
-def parking_note(parking: str, key: int, parcels: int) -> str:
+def relay_rows(job: Run, _: int, rows: pa.Table) -> Iterator[Keyed]:
+    """The step of a relay."""
+    yield Keyed(rows.drop_columns(_FINAL_KEY).combine_chunks(), column(rows, _FINAL_KEY))
+
+
+def _folder(parking: str, key: int, relayed: bool) -> str:
+    return os.path.join(parking, f"relay-{key}" if relayed else str(key))
+
+
+def parking_note(parking: str, parcel: Parcel, parcels: int) -> str:
     # Beam takes only text that UTF-8 can hold.
-    return f"{parcels} {quote(os.fsencode(os.path.join(parking, str(key))))}"
+    return f"{parcels} {quote(os.fsencode(_folder(parking, parcel.key, parcel.relayed)))}"
 
 
 def receive(delivery: Delivery, *, discard: bool) -> pa.Table:

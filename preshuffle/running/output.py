@@ -139,13 +139,30 @@ def _check_folders(urls: Iterable[str]) -> None:
 
 def publish(output: Output, journal: Journal) -> None:
     """Moves a run's staged files into place. Of two runs that race for an output, one fails."""
-    output.before_moving(journal)
-    # After a power cut, the journal must not be there without them.
-    _flush(output.staging(journal.run_id), [*journal.files, *journal.indexes], output.folder)
-    with contextlib.suppress(FileExistsError):
-        storage.create(output.journal_url, encode_journal(journal))
+    commit(output, journal.run_id, lambda: journal)
     if resume(output) != journal.run_id and not output.is_from(journal.run_id):
         raise taken(output)
+
+
+def commit(output: Output, run_id: str, draw_up: Callable[[], Journal]) -> list[str]:
+    """Writes the run's journal, if it is not yet written, and removes what the run replaces.
+
+    Returns the files that may now be moved in any order, by anyone. `resume` does all that is left.
+    """
+    journal = output.find_journal()
+    if journal is None or journal.run_id != run_id:
+        resume(output)
+        if output.is_from(run_id):
+            return []
+        output.before_moving(journal := draw_up())
+        # After a power cut, the journal must not be there without them.
+        _flush(output.staging(run_id), [*journal.files, *journal.indexes], output.folder)
+        try:
+            storage.create(output.journal_url, encode_journal(journal))
+        except FileExistsError:
+            return []
+    staged = _make_way(output, journal)
+    return [path for path in journal.files if path in staged]
 
 
 def taken(output: Output) -> DataError:
@@ -157,38 +174,49 @@ def resume(output: Output) -> str | None:
     """Completes the journal, if there is one, and returns the id of its run."""
     if (journal := output.find_journal()) is None:
         return None
-    staging, folder = output.staging(journal.run_id), output.folder
-    output.before_moving(journal)
-    staged = storage.sizes(staging)
-
-    def move(path: str) -> None:
-        try:
-            storage.move(storage.join(staging, path), storage.join(folder, path))
-        except FileNotFoundError:
-            # An earlier attempt has moved it.
-            if not storage.exists(storage.join(output.folder, path)):
-                raise
-
-    def remove(path: str) -> None:
-        storage.remove(url := storage.join(output.folder, path))
-        remove_empty(os.path.dirname(url), up_to=output.folder)
-
-    # Checked before the old output is touched.
-    for path in {*journal.files, *journal.indexes}.difference(staged):
-        if not storage.exists(storage.join(folder, path)):
-            raise damaged_journal(output.journal_url, f"the file {path} is gone")
-    if journal.indexes[-1] in staged:
-        indexes, obsolete = set(journal.indexes), set(journal.obsolete)
-        for action, paths in [
-            (remove, (obsolete & indexes).intersection(staged)),
-            (remove, obsolete - indexes),
-            *((move, each) for each in (journal.files, journal.indexes[:-1], journal.indexes[-1:])),
-        ]:
-            _at_once(action, paths)
-            _flush(folder, {os.path.dirname(path) for path in paths}, folder)
-    output.after_moving(staging)
+    if journal.indexes[-1] in (staged := _make_way(output, journal)):
+        for paths in journal.files, journal.indexes[:-1], journal.indexes[-1:]:
+            move_staged(output, journal.run_id, [path for path in paths if path in staged])
+            _flush(output.folder, {os.path.dirname(path) for path in paths}, output.folder)
+    output.after_moving(output.staging(journal.run_id))
     storage.remove(output.journal_url)
     return journal.run_id
+
+
+def _make_way(output: Output, journal: Journal) -> set[str]:
+    """Checks a journal, removes what is obsolete, and returns the paths that are still staged."""
+    output.before_moving(journal)
+    folder, staged = output.folder, set(storage.sizes(output.staging(journal.run_id)))
+
+    def require(path: str) -> None:
+        if not storage.exists(storage.join(folder, path)):
+            raise damaged_journal(output.journal_url, f"the file {path} is gone")
+
+    def remove(path: str) -> None:
+        storage.remove(url := storage.join(folder, path))
+        remove_empty(os.path.dirname(url), up_to=folder)
+
+    # Checked before the old output is touched.
+    _at_once(require, {*journal.files, *journal.indexes} - staged)
+    if journal.indexes[-1] in staged:
+        indexes, obsolete = set(journal.indexes), set(journal.obsolete)
+        for paths in obsolete & indexes & staged, obsolete - indexes:
+            _at_once(remove, paths)
+            _flush(folder, {os.path.dirname(path) for path in paths}, folder)
+    return staged
+
+
+def move_staged(output: Output, run_id: str, paths: Iterable[str]) -> None:
+    def move(path: str) -> None:
+        target = storage.join(output.folder, path)
+        try:
+            storage.move(storage.join(output.staging(run_id), path), target)
+        except FileNotFoundError:
+            # An earlier attempt has moved it.
+            if not storage.exists(target):
+                raise
+
+    _at_once(move, paths)
 
 
 def _flush(root: str, paths: Iterable[str], up_to: str) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -19,13 +19,21 @@ from preshuffle.running.output import (
     RUNS_FOLDER,
     STORES_FOLDER,
     Output,
-    publish,
+    commit,
+    move_staged,
     remove_empty,
     resume,
+    taken,
 )
 
 R = TypeVar("R", bound="Run")
 Stage = Literal["read", "tokenize", "plan", "cut", "assemble", "write"]
+
+# What one key of an exchange is sent, unless --part-size is larger. Flink makes one record of it.
+GROUP_BYTES = 64 * 2**20
+# With fewer elements that send, an exchange gains nothing by routing in two levels.
+MANY_SENDERS = 128
+_MOVES_IN_AN_ELEMENT = 16
 
 
 class Progress(NamedTuple):
@@ -50,6 +58,8 @@ class Run:
     workers: int
     # Those of the command. Each kind of job says of what type.
     settings: Any = None
+    # Whether the input is known to be too small for routing in two levels, which adds steps.
+    small: bool = False
 
     @property
     def work(self) -> str:
@@ -77,8 +87,18 @@ class Run:
         return list(dict.fromkeys(hidden + work))
 
     def size_in_bytes(self, mebibytes: float | None) -> int:
-        """Sizes a block or a part. Parcels number blocks x parts, so a cluster takes large ones."""
+        """Sizes a block or a part. A cluster takes large ones, for fewer files and parcels."""
         return int((mebibytes or (32 if self.local else 256)) * 2**20)
+
+    @property
+    def relay_bytes(self) -> int:
+        part_bytes = self.size_in_bytes(getattr(self.settings, "part_size", None))
+        return 0 if self.small else max(GROUP_BYTES, part_bytes)
+
+    @property
+    def publishes_at_once(self) -> bool:
+        """Renaming is quick, but a store copies each file, and that is for all workers to do."""
+        return self.local and storage.is_local(self.output.folder)
 
     def workers_for(self, asked: int | None, worth_starting: int) -> int:
         """A process takes 100 MB, so a small job here gets at most two, whatever is asked."""
@@ -118,13 +138,31 @@ def begin(run: Run) -> None:
         os.mkdir(run.runs, 0o700)
 
 
-def conclude(run: Run, draw_up: Callable[[], Journal]) -> str:
-    """Ends a graph: publishes, unless an earlier attempt has, and returns the output's URL."""
-    resume(run.output)
-    if not run.output.is_from(run.run_id):
-        publish(run.output, draw_up())
+def conclude(run: Run, draw_up: Callable[[], Journal]) -> Iterator[Any]:
+    """Begins to publish, unless an earlier attempt has.
+
+    Yields the output's URL if the run `publishes_at_once`, and else paths for `move_files`.
+    """
+    paths = commit(run.output, run.run_id, draw_up)
+    if run.publishes_at_once:
+        yield from end_run(run, ())
+    else:
+        for first in range(0, len(paths), _MOVES_IN_AN_ELEMENT):
+            yield paths[first : first + _MOVES_IN_AN_ELEMENT]
+
+
+def move_files(run: Run, paths: list[str]) -> tuple[()]:
+    move_staged(run.output, run.run_id, paths)
+    return ()
+
+
+def end_run(run: Run, moves: Iterable[Any]) -> Iterator[str]:
+    """Moves what is left, the index last, and yields the output's URL."""
+    list(moves)  # A runner need not wait for a side input that is never read.
+    if resume(run.output) != run.run_id and not run.output.is_from(run.run_id):
+        raise taken(run.output)
     clear_scratch(run)
-    return inert(run.output.url)
+    yield inert(run.output.url)
 
 
 def clear_scratch(run: Run) -> None:

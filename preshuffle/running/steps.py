@@ -4,13 +4,13 @@ A step is a plain function of the job, an element (or a key and its rows) and an
 yields its results, and among them `Keyed` rows, `Counts` and `Progress`.
 """
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from preshuffle.errors import plain_errors
-from preshuffle.running.exchange import Delivery, Keyed, receive, send
+from preshuffle.running.exchange import Delivery, Keyed, Outbox, receive
+from preshuffle.running.references import resolved
 from preshuffle.running.run import Run
 
 Step = Callable[..., Iterable[Any]]
@@ -26,11 +26,18 @@ class Call:
 
     def __call__(self, element: Any, *sides: Any, once: bool = False) -> Iterator[Any]:
         """Yields what the step does, but parcels for keyed rows. `once` rules out a retry."""
-        delivered, tables = isinstance(element, Delivery), itertools.count()
-        with plain_errors(self.job.settings):
-            arguments = (element.key, receive(element, discard=once)) if delivered else (element,)
-            for output in self.step(self.job, *arguments, *sides):
-                if isinstance(output, Keyed):
-                    yield from send(output, self.parking, f"{arguments[0]!r} {next(tables)}")
-                else:
+        job = self.job
+        with plain_errors(job.settings):
+            if isinstance(element, Delivery):
+                arguments: tuple[Any, ...] = element.key, receive(element, discard=once)
+            else:
+                arguments = (resolved(element),)
+            outbox = None
+            for output in self.step(job, *arguments, *map(resolved, sides)):
+                if not isinstance(output, Keyed):
                     yield output
+                    continue
+                if outbox is None:
+                    name = f"{self.step.__name__} {arguments[0]!r}"
+                    outbox = Outbox(name, self.parking, job.relay_bytes)
+                yield from outbox.send(output)

@@ -1,7 +1,6 @@
 """The graph keeps its parallelism on a cluster, and stays within the runners' size limits."""
 
-import dataclasses
-import pickle
+import collections
 
 import apache_beam as beam
 import numpy as np
@@ -12,13 +11,14 @@ from apache_beam.portability.api import beam_runner_api_pb2
 from apache_beam.runners.portability.fn_api_runner import translations
 
 import transforms
-from preshuffle.building.blocks import Block, BlockList, NumberedBlock
+from preshuffle.arrays import from_bytes
+from preshuffle.building import schemas
+from preshuffle.building.assemble import send_spans
 from preshuffle.building.launch import launch_build
-from preshuffle.formats.hashing import checksum
-from preshuffle.planning.plan import Extent, make_plan
-from preshuffle.planning.schedule import Schedule, Stream
+from preshuffle.planning.crowds import stand_ins
 from preshuffle.running.datasets import DatasetOutput
-from preshuffle.running.exchange import Keyed, send
+from preshuffle.running.exchange import Keyed, Outbox, Sender
+from preshuffle.running.run import GROUP_BYTES
 from preshuffle.running.tasks import read_tasks
 from tests.launching import launched
 
@@ -47,7 +47,7 @@ def test_every_parallel_step_follows_a_shuffle(job):
     leaves = [t for t in graph.components.transforms.values() if not t.subtransforms]
     producers = {output: leaf for leaf in leaves for output in leaf.outputs.values()}
     names = "TokenizeTask RouteIndex SelectDocuments ShuffleDocuments SortDocuments PackSequences"
-    names += " SelectCrowds CutSpans AssemblePart WriteChunk"
+    names += " SelectCrowds CutSpans AssemblePart WriteChunk MoveFiles"
     for name in names.split():
         (step,) = (leaf for leaf in leaves if f"/{name}/ParDo" in leaf.unique_name)
         chain = [step]
@@ -75,22 +75,45 @@ def test_the_graph_does_not_grow_with_the_input(settings_for, tmp_path):
 def test_a_large_table_travels_in_small_parcels(job):
     rows = ELEMENT_LIMIT // 8
     table = pa.table({"number": np.arange(rows)})
-    sizes = [len(each.content) for each in send(Keyed(table, np.zeros(rows, int)), None, "one")]
+    sizes = [
+        len(each.content) for each in Outbox("one", None).send(Keyed(table, np.zeros(rows, int)))
+    ]
     assert sum(sizes) > ELEMENT_LIMIT > 8 * max(sizes)
 
 
-def test_the_piles_plan_and_list_of_blocks_are_small(job):
-    """Each is one element, and they are the only ones that grow with the input."""
-    documents, tokens, blocks = 211 * 10**6, 334 * 10**9, 825 * 4
-    settings = dataclasses.replace(job.settings, seq_length=2048, batch_size=1024)
-    count = job.partitions(documents + tokens // settings.seq_length)
-    schedule = Schedule({}, {}, [Stream("train", 0, 1234, documents, tokens)], documents)
-    extents = (Extent(0, each, *[tokens // count] * 3) for each in range(count))
-    plan = make_plan(extents, schedule, settings, 50_276)
-    assert plan.layouts["train"].batches == tokens // 2048 // 1024
-    placed = []
-    for number in range(blocks):
-        name, *checksums = (checksum(f"{number}{kind}".encode()) for kind in "abc")
-        block = Block(name, True, documents // blocks, *checksums)
-        placed.append(NumberedBlock(block, number, number * block.records, documents))
-    assert len(pickle.dumps([plan, BlockList(placed, documents)])) < ELEMENT_LIMIT / 100
+@pytest.mark.parametrize("documents", [211 * 10**6, 20 * 10**9], ids=["the Pile", "15T tokens"])
+@pytest.mark.parametrize("row_bytes", [60, 400])
+def test_no_partition_outgrows_a_group(job, documents, row_bytes):
+    size = documents * row_bytes
+    assert size / job.partitions(documents, size) <= GROUP_BYTES
+    for schema in schemas.KEYED, schemas.PIECES, schemas.SPANS:
+        width = sum(kind.byte_width for kind in schema.types)
+        assert width * documents / job.partitions(documents) <= GROUP_BYTES
+
+
+def test_a_block_with_very_many_spans_gets_several_keys():
+    blocks, sizes = np.repeat([0, 1], [3000, 10]), collections.Counter()
+    for number in range(1000):
+        keys = send_spans(pa.table({"block": blocks}), blocks, Sender(number, 1000)).keys
+        sizes.update(dict(zip(*np.unique(keys, return_counts=True), strict=True)))
+    assert sorted(sizes.values()) == [10_000, *[750_000] * 4]
+
+
+def test_few_copies_of_a_text_travel_however_many_blocks_have_it():
+    high = np.array([7] * 100 + list(range(8, 500)), np.uint64)
+    nothing = pa.nulls(len(high), pa.string())
+    index = pa.table(
+        {"hash_high": high, "hash_low": high, "source": [""] * len(high), "dropped": nothing}
+    )
+    assert [len(stand_ins(index, blocks)[0]) for blocks in (30, 3300, 10**6)] == [592, 493, 493]
+
+
+@pytest.mark.parametrize("spread", [2000, 3], ids=["shuffled", "in order"])
+def test_no_relay_is_sent_more_than_its_bound(spread):
+    bound, sizes = 2**20, collections.Counter()
+    for number in range(62):
+        keys = np.arange(6000) % spread
+        keyed = Keyed(pa.table({"value": keys}), keys, Sender(number, 2000))
+        for parcel in Outbox("step", None, bound).send(keyed):
+            sizes[parcel.key] += parcel.relayed * from_bytes(parcel.content).nbytes
+    assert max(sizes.values()) <= bound and any(sizes.values()) == (spread == 2000)

@@ -44,7 +44,7 @@ def attempted(monkeypatch):
 
     def unreliable(call, *arguments, **options):
         names.add(call.step.__name__)
-        is_last = call.step.__name__ == "finish"
+        is_last = call.step.__name__ in ("finish", "end_run")
         for number in range(8 if is_last else 2):
             with crash_at_rename(number):
                 outputs = real(call, *arguments, **options)

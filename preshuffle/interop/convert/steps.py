@@ -27,8 +27,8 @@ from preshuffle.interop.convert.launch import ConvertJob
 from preshuffle.interop.files import FileList, PlannedFile, list_files, publish_files, result_of
 from preshuffle.reading.records import RECORD_WEIGHT
 from preshuffle.running.counts import Counts, add_up, only
-from preshuffle.running.exchange import Keyed
-from preshuffle.running.run import Progress, read_checked
+from preshuffle.running.exchange import Keyed, Sender
+from preshuffle.running.run import GROUP_BYTES, Progress, read_checked
 from preshuffle.running.tasks import ShardsRead, Task, read_tasks, scan_task, shard_checksums
 
 # `key` decides a line's place in the shuffle. Each `json` ends with its line break.
@@ -109,14 +109,16 @@ def _line_bytes(table: pa.Table) -> list[memoryview]:
 
 
 def count_ranges(job: ConvertJob, files: Iterable[StoredLines]) -> Iterator[int]:
-    """Chooses ranges of about a block each. Only now is the size of compressed input known."""
+    """Chooses ranges of a block at most. Only now is the size of compressed input known."""
     stored = list(files)
-    wanted = -(-sum(each.size + RECORD_WEIGHT * each.count for each in stored) // job.block_bytes)
+    weight = sum(each.size + RECORD_WEIGHT * each.count for each in stored)
+    wanted = -(-weight // min(job.block_bytes, GROUP_BYTES))
     yield max(1, min(wanted, sum(each.count for each in stored)))
 
 
 def route_lines(job: ConvertJob, stored: StoredLines, count: int) -> Iterator[Keyed]:
-    yield Keyed(lines := _load(stored), ranges(column(lines, "key"), count))
+    lines, sender = _load(stored), Sender(int(stored.checksum, 16) % count, count)
+    yield Keyed(lines, ranges(column(lines, "key"), count), sender)
 
 
 def sort_lines(job: ConvertJob, key_range: int, lines: pa.Table) -> Iterator[StoredLines]:
@@ -143,9 +145,9 @@ def write_file(job: ConvertJob, file: PlannedFile) -> Iterator[Counts]:
     yield Counts(bytes_written=storage.size(url))
 
 
-def finish_files(job: ConvertJob, written: Iterable[Counts], listed: FileList) -> Iterator[str]:
+def finish_files(job: ConvertJob, written: Iterable[Counts], listed: FileList) -> Iterator[Any]:
     paths, result = [file.path for file in listed.files], result_of(listed, written)
-    yield publish_files(job, lambda: (paths, []), result, job.settings.overwrite)
+    yield from publish_files(job, lambda: (paths, []), result, job.settings.overwrite)
 
 
 def _compressing(job: ConvertJob, stored: IO[bytes]) -> contextlib.AbstractContextManager[Any]:

@@ -114,7 +114,7 @@ def encode_part(job: Export, number: int) -> Iterator[Any]:
     yield Progress("assemble", done=done)
 
 
-def finish_export(job: Export, encoded: Iterable[EncodedRows]) -> Iterator[str]:
+def finish_export(job: Export, encoded: Iterable[EncodedRows]) -> Iterator[Any]:
     def stage() -> tuple[list[str], list[str]]:
         parts = {part.number: part for part in encoded}
         if (rows := sum(part.rows for part in parts.values())) != job.rows:
@@ -126,7 +126,7 @@ def finish_export(job: Export, encoded: Iterable[EncodedRows]) -> Iterator[str]:
         concatenate(pairs, storage.join(job.staging, name))
         return [f"{name}.bin", f"{name}.idx"], []
 
-    yield publish_files(job, stage, Result(Counts()), job.settings.overwrite)
+    yield from publish_files(job, stage, Result(Counts()), job.settings.overwrite)
 
 
 def _batches_before(job: Export, row: int) -> int:

@@ -20,7 +20,7 @@ from preshuffle.interop.replay.order import (
 )
 from preshuffle.interop.replay.settings import ReplaySettings, TrainingSettings
 from preshuffle.reading.shards import Shard
-from preshuffle.running.run import Run, begin
+from preshuffle.running.run import MANY_SENDERS, Run, begin
 
 _TOKENS_WORTH_A_PROCESS = 2**22
 # A block's spans grow with the epochs. Beyond this many, blocks shrink to make up for it.
@@ -62,8 +62,11 @@ def launch_replay(settings: ReplaySettings, run: Run) -> Replay | None:
     begin(run)
     order, maps = _order(run, old, pair, given, settings)
     stream = lay_out(run, order, pair.arrays, settings)
+    block_tokens = _block_tokens(run, pair, stream, settings)
+    senders = max(stream.partitions, stream.used_tokens // block_tokens)
     return run.extended(
         Replay,
+        small=run.local and senders < MANY_SENDERS,
         replaces=old.build_id if old else None,
         part_size=settings.part_size,
         settings=settings,
@@ -71,7 +74,7 @@ def launch_replay(settings: ReplaySettings, run: Run) -> Replay | None:
         other_inputs=others,
         maps=tuple(maps),
         stream=stream,
-        block_tokens=_block_tokens(run, pair, stream, settings),
+        block_tokens=block_tokens,
     )
 
 

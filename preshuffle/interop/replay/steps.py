@@ -10,7 +10,7 @@ import xxhash
 
 from preshuffle import storage
 from preshuffle.arrays import Tokens, column, offsets, with_columns
-from preshuffle.building.assemble import send_tokens
+from preshuffle.building.assemble import send_spans, send_tokens
 from preshuffle.building.finish import stage_dataset
 from preshuffle.building.schemas import SPANS
 from preshuffle.formats.hashing import file_checksum
@@ -23,7 +23,7 @@ from preshuffle.messages import error_at
 from preshuffle.planning.packing import cut_rows
 from preshuffle.reading.shards import Shard
 from preshuffle.running.counts import Counts, add_up
-from preshuffle.running.exchange import Keyed
+from preshuffle.running.exchange import Sender
 from preshuffle.running.run import Progress, conclude
 
 _HIGHEST_ID = 2**31 - 1
@@ -126,27 +126,28 @@ def place_spans(job: Replay, number: int) -> Iterator[Any]:
         "uid": uids[written],
         "position": spans.column[written],
     }
-    yield Keyed(pa.table(columns, schema=SPANS), starts // job.block_tokens)
+    sender = Sender(number, job.stream.partitions)
+    yield send_spans(pa.table(columns, schema=SPANS), starts // job.block_tokens, sender)
     yield Progress("plan", done=1)
 
 
-def cut_in_place(job: Replay, block: int, spans: pa.Table, plan: ReplayPlan) -> Iterator[Any]:
+def cut_in_place(job: Replay, key: int, spans: pa.Table, plan: ReplayPlan) -> Iterator[Any]:
     """Reads as much of the .bin as the spans cover: at most the block and one row more."""
     starts = column(spans, "span_start")
     first, end = int(starts.min()), int((starts + column(spans, "length")).max())
     wanted = token_type(plan.layouts["train"].highest_id)
     tokens = job.corpus.read(first, end).astype(wanted, copy=False)
-    return send_tokens(job, tokens, with_columns(spans, span_start=starts - first), plan)
+    sender = Sender(key, 1 + job.stream.used_tokens // job.block_tokens)
+    return send_tokens(job, tokens, with_columns(spans, span_start=starts - first), plan, sender)
 
 
 def finish_replay(job: Replay, reports: Iterable[Any], plan: ReplayPlan) -> Iterator[Any]:
-    """Publishes the dataset, and yields its URL."""
     stream = job.stream
     unused = {"not_sampled": stream.sequences - stream.used_sequences}
     yield (
         read := Counts(records_read=stream.sequences, kept=stream.used_sequences, dropped=unused)
     )
-    yield conclude(job, lambda: _draw_up(job, [*reports, read, *job.maps], plan))
+    yield from conclude(job, lambda: _draw_up(job, [*reports, read, *job.maps], plan))
 
 
 def _draw_up(job: Replay, reports: Sequence[Any], plan: ReplayPlan) -> Journal:

@@ -112,7 +112,7 @@ def write_pair(job: TokenizeJob, pair: PlannedFile) -> Iterator[Any]:
     yield Counts(bytes_written=storage.size(f"{url}.bin") + storage.size(f"{url}.idx"))
 
 
-def finish_pairs(job: TokenizeJob, written: Iterable[Counts], listed: FileList) -> Iterator[str]:
+def finish_pairs(job: TokenizeJob, written: Iterable[Counts], listed: FileList) -> Iterator[Any]:
     def stage() -> tuple[list[str], list[str]]:
         for path in job.vocabulary_paths:
             files = load_vocabulary(job.tokenizer, job.tokenizer_url).files()
@@ -120,7 +120,7 @@ def finish_pairs(job: TokenizeJob, written: Iterable[Counts], listed: FileList) 
         pairs = [pair.path + suffix for pair in listed.files for suffix in (".bin", ".idx")]
         return [*job.vocabulary_paths, *pairs], []
 
-    yield publish_files(job, stage, result_of(listed, written), job.settings.overwrite)
+    yield from publish_files(job, stage, result_of(listed, written), job.settings.overwrite)
 
 
 def _first_documents(
