@@ -42,7 +42,7 @@ _FOREIGN = [
         (rb"ORC.{0,32}\0", "an ORC table", _EXPORT),
         (rb"SEQ\x06", "a Hadoop sequence file", _EXPORT),
         (rb"\x89HDF\r\n", "an HDF5 container", _EXPORT),
-        (rb"\x80[\x04\x05]\x95.{7}\0", "a Python pickle", _EXPORT),
+        (rb"\x80[\x02-\x05]", "a Python pickle", _EXPORT),
         (rb"\x93NUMPY", "a NumPy array", "check --input"),
         (rb"\x89PNG\r\n|\xff\xd8\xff[\xdb-\xef]\0", "an image", "check --input"),
     ]
@@ -90,11 +90,14 @@ def refuse_foreign(head: bytes, name: str, expected: str | None) -> None:
 def refuse_binary(head: bytes, name: str) -> None:
     """Takes what should be UTF-8. A stray NUL, or a log's colour codes, leave it text."""
     controls = len(head) - len(head.translate(None, _CONTROLS))
-    if controls < max(4, len(head) // 50) or head.startswith(b'{"'):
+    # TFRecord, MDS and their like are mostly text, but start with a length of several bytes.
+    has_length = head[:16].count(0) >= 3
+    if (controls < max(4, len(head) // 50) and not has_length) or head.startswith(b'{"'):
         return
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
         bits = 32 if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)) else 16
         raise error_at(name, 1, f"this is UTF-{bits}, not UTF-8; set --encoding utf-{bits}")
-    if head.count(0) > controls // 2 or "\ufffd" in codecs.utf_8_decode(head, "replace")[0]:
+    is_invalid = "\ufffd" in codecs.utf_8_decode(head, "replace")[0]
+    if has_length or is_invalid or head.count(0) > controls // 2:
         problem = f"this is binary data, not text (it starts with {head[:12]!r})"
         raise error_at(name, 1, f"{problem}; check --input, or set --encoding if it is UTF-16")

@@ -14,7 +14,7 @@ from preshuffle.messages import error_at
 
 # Where Spark, Hadoop, Hive, Impala, Beam and `datasets` write until a job has succeeded.
 _SIDE_FOLDER = re.compile(
-    r"_temporary|_(task_)?tmp([._].*)?|__magic.*|_impala_insert_staging|_SCRATCH.*|_logs"
+    r"_temporary|_(task_)?tmp([._].*)?|__magic.*|_impala_insert_staging|_SCRATCH.*"
     r"|beam-temp-.+|.+\.incomplete"
 )
 _TABLE_FILE = re.compile(r"_SUCCESS|part-([mr]-)?\d{5}.*")
@@ -80,7 +80,8 @@ def excluded_by(globs: tuple[str, ...], root: str, path: str) -> list[str]:
     """Returns the globs that match the end of the file's URL, or of a folder's below `root`."""
     if not globs:
         return []
-    urls = [root + each for each in itertools.accumulate(path.split("/"), "{}/{}".format)]
+    below = itertools.accumulate(path.split("/"), "{}/{}".format)
+    urls = [root.lstrip("/") + each for each in below]
     return [glob for glob in globs if any(map(matcher(glob), urls))]
 
 

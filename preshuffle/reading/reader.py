@@ -19,7 +19,8 @@ from preshuffle.formats.signatures import (
     table_format,
 )
 from preshuffle.messages import error_at, listed, printable
-from preshuffle.reading import delimited, folders, json_array, jsonl, names, streams, text
+from preshuffle.reading import delimited, json_array, jsonl, names, streams, text
+from preshuffle.reading.members import MemberSorter
 from preshuffle.reading.records import Piece, ReadRequest, passed_over
 from preshuffle.reading.settings import ReadSettings
 from preshuffle.reading.shards import Shard
@@ -76,7 +77,7 @@ class ShardReader(streams.StoredBytes):
             raise error_at(shard.name, None, str(storage.changed(shard.url).strerror))
         if self._other_members and not self._data_members:
             found = f"found {listed(self._other_members)}"
-            problem = f"the archive holds no data files ({found}); set --input-format"
+            problem = f"the archive holds no data files ({found}); set --input-format, or unpack it"
             raise error_at(shard.name, None, problem)
 
     def _pieces(self, file: IO[bytes]) -> Iterator[Piece]:
@@ -153,17 +154,13 @@ class ShardReader(streams.StoredBytes):
 
         if depth > _DEEPEST_ARCHIVE:
             raise error_at(request.name, None, "archives are nested too deeply; unpack them")
-        root, read = f"{request.name}/", request.read
+        sorter = MemberSorter(request.name, request.read)
         for path, content in tar.members(steps, request.name):
-            if any(map(folders.is_hidden, path.split("/"))):
-                continue
-            member = replace(request, name=root + printable(path))
-            if not (excluded := folders.excluded_by(read.exclude, root, path)):
-                folders.refuse_log(root, path)
-            if excluded or not content or names.is_companion(path) or folders.in_side_folder(path):
+            member = replace(request, name=f"{request.name}/{printable(path)}")
+            if not sorter.may_be_data(path) or not content:
                 yield self._pass_over(member)
             else:
-                kind = names.input_format(path, read)
+                kind = names.input_format(path, request.read)
                 yield from self._file(content, names.compression(path), kind, member, depth)
 
     def _pass_over(self, member: ReadRequest) -> Piece:

@@ -1,9 +1,15 @@
 """Tells the data from the other files that an input holds."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+
+import msgspec
 
 from preshuffle import storage
+from preshuffle.errors import DataError
 from preshuffle.formats.signatures import is_tar, refuse_foreign
 from preshuffle.messages import error_at, listed, quoted
 from preshuffle.reading import folders, names, pairs, streams
@@ -78,13 +84,16 @@ class Sorter:
     def _by_name(self, files: list[FoundFile]) -> list[FoundFile]:
         tokenized, files = pairs.take_pairs(files, self._read)
         data, containers, unknown = list(tokenized), [], []
+        saved_files = functools.cache(_saved_files)
         for file in files:
             kind = names.known_format(file.url, self._read)
             if file.named and kind is None and not _is_archive(file):
                 raise names.no_format(storage.shown(file.url))
             if file.named:
                 data.append(file)
-            elif names.is_companion(file.url):
+            elif names.is_companion(file.url) or (
+                kind == "arrow" and not _is_current(file.url, saved_files)
+            ):
                 continue
             elif kind is None:
                 unknown.append(file)
@@ -96,15 +105,39 @@ class Sorter:
             self._beside_text.update(file.url for file in tokenized)
         if data:
             self._beside_shards.update(file.url for file in containers)
-        if data or containers or not unknown:
-            return data or containers
-        # OpenWebText's archives are named like 01_data.xz.
-        largest = max(unknown, key=lambda file: file.size)
-        if not _is_archive(largest):
-            return []
-        return [
-            f for f in unknown if os.path.splitext(f.url)[1] == os.path.splitext(largest.url)[1]
-        ]
+        if not (data := data or containers):
+            return _archives_among(unknown)
+        if sum(file.size for file in unknown) > sum(file.size for file in data):
+            with contextlib.suppress(DataError, OSError):
+                self._beside_shards.update(file.url for file in _archives_among(unknown))
+        return data
+
+
+def _is_current(url: str, saved_files: Callable[[str], set[str] | None]) -> bool:
+    """`save_to_disk` leaves the files of an earlier save, and its state.json names the latest."""
+    folder, _, name = url.rpartition("/")
+    if not re.fullmatch(r"data-\d+-of-\d+\.arrow", name):
+        return True
+    return (current := saved_files(folder)) is None or name in current
+
+
+def _saved_files(folder: str) -> set[str] | None:
+    try:
+        state = msgspec.json.decode(storage.read(f"{folder}/state.json"))
+        return {file["filename"] for file in state["_data_files"]}
+    except FileNotFoundError:
+        return None
+    except (msgspec.DecodeError, UnicodeError, KeyError, TypeError):
+        problem = "does not say which Arrow files count; fetch it again, or name them with --input"
+        raise error_at(f"{folder}/state.json", None, problem) from None
+
+
+def _archives_among(files: list[FoundFile]) -> list[FoundFile]:
+    """Takes files whose names give no format. OpenWebText's archives are named like 01_data.xz."""
+    largest = max(files, key=lambda file: file.size, default=None)
+    if largest is None or not _is_archive(largest):
+        return []
+    return [f for f in files if os.path.splitext(f.url)[1] == os.path.splitext(largest.url)[1]]
 
 
 def _is_archive(file: FoundFile) -> bool:

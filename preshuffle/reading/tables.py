@@ -1,6 +1,7 @@
 """What Parquet and Arrow files share: from record batches to pieces and their records."""
 
 import functools
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -75,11 +76,32 @@ def _to_python(rows: Any, request: ReadRequest) -> list[dict[str, Any]]:
     if _count_values(rows) > request.read.most_values:
         raise too_many_values(request.read)
     try:
-        return list(rows.to_pylist(maps_as_pydicts="strict"))
+        records = list(rows.to_pylist(maps_as_pydicts="strict"))
+        for field in rows.schema:
+            entered = (
+                p.startswith(f"{field.name}.") for p in request.read.text_field + request.fields
+            )
+            if "arrow.json" in str(field.type) and any(entered):
+                for record in records:
+                    record[field.name] = _decode_json(record[field.name], field.type)
+        return records
     except UnicodeError:
         raise BadRecord("a string is not valid utf-8", SKIP_REMEDY) from None
-    except (ValueError, OverflowError, KeyError) as error:
+    except (ValueError, OverflowError, KeyError, RecursionError) as error:
         raise BadRecord(f"a value cannot be read ({str(error)[:80]})", SKIP_REMEDY) from None
+
+
+def _decode_json(value: Any, kind: Any) -> Any:
+    """`datasets` stores objects of uneven shape as JSON text, at any depth of a column."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if pa.types.is_struct(kind):
+        return {field.name: _decode_json(value[field.name], field.type) for field in kind}
+    if isinstance(value, list):
+        return [_decode_json(item, kind.value_type) for item in value]
+    return value
 
 
 def _count_values(values: Any) -> int:

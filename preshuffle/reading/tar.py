@@ -1,18 +1,24 @@
 """The members of a tar archive, as streams. Nothing is ever unpacked to a path."""
 
+import array
 import contextlib
 import posixpath
 import tarfile
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, Self
 
-from preshuffle.messages import error_at
+import numpy as np
+
+from preshuffle.messages import counted, error_at
 from preshuffle.reading.streams import take
 
 _STEP_SIZE = 1 << 16
 _LONGEST_NAME = 4096
 _LARGEST_HEADER = 1 << 20
 _EXTENDED = (b"L", b"K", b"x", b"g", b"X")
+# An archive ends with 1,024 zeros, and more to fill its last record, of one of these sizes.
+_END_SIZE, _USUAL_RECORD = 1024, 10240
+_RECORDS = (512, _USUAL_RECORD, 126 * 512, *(1 << bits for bits in range(15, 21)))
 
 
 class Member(NamedTuple):
@@ -32,11 +38,14 @@ class _Header(tarfile.TarInfo):
         except tarfile.HeaderError as error:
             # Zeros end an archive, and `cat` may have put another behind them.
             kind = type(error).__name__
-            archive.has_ended |= kind == "EOFHeaderError"
-            if archive.has_ended and kind in ("EOFHeaderError", "EmptyHeaderError"):
-                raise
-            raise tarfile.ReadError(str(error)) from None
-        archive.has_ended = False
+            archive.zeros += tarfile.BLOCKSIZE * (kind == "EOFHeaderError")
+            if not archive.zeros or kind not in ("EOFHeaderError", "EmptyHeaderError"):
+                raise tarfile.ReadError(str(error)) from None
+            if kind == "EmptyHeaderError" and archive.zeros > _END_SIZE + _USUAL_RECORD:
+                archive.end_at(archive.offset)
+            raise
+        if archive.zeros:
+            archive.end_at(header.offset)
         return header
 
     def _proc_member(self, archive: Any) -> Any:
@@ -49,7 +58,15 @@ class _Header(tarfile.TarInfo):
 class _Archive(tarfile.TarFile):
     tarinfo = _Header
     ignore_zeros = True
-    has_ended = False
+    # Of the latest among joined archives: where it starts, and the zeros since its last member.
+    start = zeros = 0
+
+    def end_at(self, position: int) -> None:
+        """Zeros that are not an archive's end stand where members were, as in a broken download."""
+        least = position - self.zeros - self.start + _END_SIZE
+        if all(self.zeros != _END_SIZE + -least % record for record in _RECORDS):
+            raise tarfile.ReadError(f"{self.zeros:,} zeros stand in place of members")
+        self.start, self.zeros = position, 0
 
 
 class _Steps:
@@ -82,6 +99,7 @@ class _Steps:
 def members(steps: Iterator[bytes], name: str) -> Iterator[Member]:
     """Yields all but the folders, in the archive's order. A cut or damaged archive is an error."""
     source: Any = _Steps(steps)
+    paths = array.array("q")
     with _on_damage(name):
         archive: Any = _Archive(fileobj=source, encoding="utf-8")
         while header := archive.next():
@@ -90,7 +108,13 @@ def members(steps: Iterator[bytes], name: str) -> Iterator[Member]:
                 raise tarfile.ReadError(f"a name has {len(header.name):,} characters")
             if not header.isdir():
                 content = _read(archive.extractfile(header), name) if header.isfile() else None
-                yield Member(posixpath.normpath(header.name).lstrip("/"), content)
+                path = posixpath.normpath(header.name).lstrip("/")
+                if content:
+                    paths.append(hash((archive.start, path)))
+                yield Member(path, content)
+    if repeats := len(paths) - len(np.unique(paths)):
+        problem = f"the archive holds later versions of {counted(repeats, 'member')}"
+        raise error_at(name, None, f"{problem}; unpack it, which keeps the last")
 
 
 def _read(file: IO[bytes], name: str) -> Iterator[bytes]:

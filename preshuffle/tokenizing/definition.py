@@ -80,14 +80,18 @@ def _load(source: TokenizerFiles, configuration: Configuration) -> vocabularies.
             "tokenizer.json, and says neither how to split text nor which tokens are special; "
             "set --tokenizer to the model's tokenizer.json"
         )
+    if source.kind == kinds.VOCAB:
+        vocab, merges = vocabularies.read_merges(source)
+        if not configuration.family:
+            prefixed = configuration.settings.get("add_prefix_space") is True
+            return vocabularies.from_merges(source.name, vocab, merges, prefixed)
     if configuration.family:
         return vocabularies.from_transformers(source)
-    if source.kind == kinds.VOCAB:
-        prefixed = configuration.settings.get("add_prefix_space") is True
-        return vocabularies.from_merges(source, prefixed)
+    if "do_lower_case" in configuration.settings:
+        return vocabularies.from_transformers(source, tokenizer_type="bert")
     raise UsageError(
-        f"{source.name} is a list of words, which does not say whether to lower the case; put its "
-        "tokenizer_config.json beside it, or set --tokenizer to a tokenizer.json"
+        f"{source.name} is a list of words, which does not say whether to lower the case; put a "
+        "tokenizer_config.json with do_lower_case beside it, or set --tokenizer to a tokenizer.json"
     )
 
 

@@ -33,7 +33,7 @@ _STARTS = [
 ]
 # For a file whose content shows nothing, so that the reader of its kind says what is wrong.
 _ENDS = {
-    **{kind: kind for kind in (TOKENIZER, MERGES, WORD_LIST, TEKKEN)},
+    **{kind: kind for kind in (TOKENIZER, VOCAB, MERGES, WORD_LIST, TEKKEN)},
     ".model": SENTENCEPIECE_FILE,
     ".bpe": MERGES,
 }

@@ -66,7 +66,7 @@ def test_held_out_files_are_read_with_a_warning_until_they_are_excluded(run, tex
     (source := tmp_path / "in").mkdir()
     for n, name in enumerate(["train-0", "validation-0", "test-0", "contest-0"]):
         (source / f"{name}.jsonl").write_text(as_lines(texts[n::4]))
-    advice = "add --exclude 'test*' --exclude 'validation*'"
+    advice = "add --exclude 'test-*' --exclude 'validation-*'"
     assert advice in run("plan", source)
     assert advice in run("build", source)
     assert len(read_manifest(str(tmp_path / "out")).inputs) == 4
@@ -80,8 +80,9 @@ def test_text_that_is_probably_cut_in_the_wrong_places(run, texts, tmp_path):
     (tmp_path / "a.txt").write_text("\n<|endoftext|>\n".join(texts))
     assert "set --doc-separator '<|endoftext|>'" in run("plan", tmp_path / "a.txt")
     assert "--doc-separator" not in run("plan", tmp_path / "a.txt", "--doc-separator=<|endoftext|>")
-    (tmp_path / "a.tar").write_bytes(as_tar({"1.txt": "\n\n".join(texts)}))
-    assert "set --doc-boundary file" in run("plan", tmp_path / "a.tar")
+    members = {f"{n}.txt": f"A title\n\n{' '.join(text.split())}" for n, text in enumerate(texts)}
+    (tmp_path / "01_data").write_bytes(as_tar(members))
+    assert "set --doc-boundary file" in run("plan", tmp_path / "01_data")
 
 
 def test_the_special_tokens_are_shown_and_an_end_of_turn_is_warned_of(run, shards):

@@ -53,7 +53,6 @@ def test_members_have_any_format_and_compression_and_their_own_names(tmp_path):
         "./owt/urlsf_subset00-1_data.xz": inner,
         "b.jsonl.gz": gzip.compress(b'{"text": "gzip"}\n'),
         "c.parquet": as_parquet(["parquet"]),
-        "d.arrow": as_arrow(["arrow"]),
         "e.csv": "\ufefftext\r\ncsv\r\n",
     }
     (tmp_path / "a.tar").write_bytes(as_tar(members))
@@ -62,7 +61,6 @@ def test_members_have_any_format_and_compression_and_their_own_names(tmp_path):
         (f"a.tar/owt/urlsf_subset00-1_data.xz/{long}", "long"),
         ("a.tar/b.jsonl.gz", "gzip"),
         ("a.tar/c.parquet", "parquet"),
-        ("a.tar/d.arrow", "arrow"),
         ("a.tar/e.csv", "csv"),
     ]
 
@@ -74,7 +72,7 @@ def test_members_that_are_no_data_are_named_and_never_text(tmp_path):
     link.type, link.linkname = tarfile.SYMTYPE, "/etc/hostname"
     members = dict.fromkeys(others, "other") | hidden | {link: b"", "1.txt": "one"}
     (tmp_path / "a.tar").write_bytes(as_tar(members))
-    passed_over = [f"a.tar/{name}" for name in [*others, "link.txt"]]
+    passed_over = [f"a.tar/{name}" for name in [*others, *hidden, "link.txt"]]
     assert origins(tmp_path, exclude=("test-*",)) == ([("a.tar/1.txt", "one")], passed_over)
 
 
@@ -121,6 +119,41 @@ def test_a_header_of_zeros_does_not_hide_its_member(read):
         read("a.tar", whole[:1024] + bytes(512) + whole[1536:])
 
 
+@pytest.mark.parametrize(("start", "end"), [(2048, 6144), (4096, 40960), (8192, None)])
+def test_zeros_in_place_of_whole_members_stop_the_read(read, start, end):
+    whole = bytearray(as_tar({f"{n}.txt": "a" for n in range(50)}, format=tarfile.GNU_FORMAT))
+    whole[start:end] = bytes(len(whole[start:end]))
+    with pytest.raises(DataError, match="zeros stand in place of members"):
+        read("a.tar", bytes(whole))
+
+
+@pytest.mark.parametrize("blocks", [1, 20, 126, 256])
+def test_an_archive_may_have_records_of_any_usual_size(read, blocks, monkeypatch):
+    monkeypatch.setattr(tarfile, "RECORDSIZE", 512 * blocks)
+    assert read("a.tar", as_tar(MEMBERS) * 2).texts == TEXTS * 2
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [
+        (["a.txt", "./a.txt"], "later versions of 1 member"),
+        (["a.arrow", "a.txt"], '"a.arrow" may be a copy of "a.txt"'),
+        (["data-0-of-1.arrow", "data-0-of-2.arrow"], "saved twice"),
+        (["t/_old/part-00000.txt", "t/part-00000.txt"], "side folder of a table"),
+        ([".corpus/a.txt"], "no data files .*corpus/a.txt.*unpack"),
+    ],
+)
+def test_members_that_a_folder_would_not_give_twice(read, paths, message):
+    members = {path: as_arrow(["a"]) if path.endswith("arrow") else "a" for path in paths}
+    with pytest.raises(DataError, match=message):
+        read("a.tar", as_tar(members))
+
+
+def test_a_side_folder_after_its_table_is_passed_over(read):
+    members = {"t/part-00000.txt": "new", "t/_old/part-00000.txt": "old", "_a/b.txt": "other"}
+    assert read("a.tar", as_tar(members)).texts == ["new", "other"]
+
+
 def test_a_bad_record_is_placed_in_its_member(read):
     with pytest.raises(DataError, match=r"^a.tar/x/b.jsonl line 2: "):
         read("a.tar", as_tar({"x/b.jsonl": '{"text": "a"}\n{"text": \n'}))
@@ -134,22 +167,42 @@ def test_archives_may_not_nest_without_end(read):
         read("a.tar", archive)
 
 
-def test_an_archive_beside_its_unpacked_files_is_not_read_again(tmp_path):
-    (tmp_path / "a.tar").write_bytes(as_tar({"a.txt": "one"}))
+@pytest.mark.parametrize("name", ["a.tar", "01_data"])
+def test_an_archive_beside_its_unpacked_files_is_not_read_again(tmp_path, name):
+    (tmp_path / name).write_bytes(as_tar({"a.txt": "one"}))
     (tmp_path / "a.txt").write_text("one")
     listing = find_shards(InputSettings(input=(str(tmp_path),)), ReadSettings())
-    assert ([shard.name for shard in listing.shards], listing.passed_over) == (["a.txt"], ["a.tar"])
-    assert listing.warnings[0].startswith('"a.tar": not read')
+    assert ([shard.name for shard in listing.shards], listing.passed_over) == (["a.txt"], [name])
+    assert listing.warnings[0].startswith(f'"{name}": not read')
 
 
 def test_what_datasets_saves_and_caches(tmp_path):
     import datasets
 
     table = datasets.Dataset.from_dict({"id": range(2500), "text": map(str, range(2500))})
+    table.save_to_disk(tmp_path / "saved", num_shards=3)
     table.save_to_disk(tmp_path / "saved", num_shards=2)
     datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"text": "mapped"})
     assert list((tmp_path / "saved").glob("cache-*.arrow"))
     assert [text for _, text in origins(tmp_path / "saved")[0]] == list(map(str, range(2500)))
+
+
+def test_a_path_leads_into_objects_that_datasets_stores_as_json(tmp_path):
+    import datasets
+
+    messages = [{"content": "a"}, {"call": 1}, {"content": "b", "name": "x"}]
+    features = datasets.Features({"messages": datasets.List(datasets.Json())})
+    table = datasets.Dataset.from_dict({"messages": [messages]}, features)
+    table.save_to_disk(tmp_path / "saved")
+    table.to_parquet(tmp_path / "a.parquet")
+    for name in ("saved", "a.parquet"):
+        assert origins(tmp_path / name, text_field=("messages.content",))[0][0][1] == "a\n\nb"
+
+
+def test_an_absolute_glob_excludes(tmp_path):
+    for name in ("a.txt", "b.txt"):
+        (tmp_path / name).write_text(name)
+    assert origins(tmp_path, exclude=(f"{tmp_path}/a*",))[0] == [("b.txt", "b.txt")]
 
 
 @pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])

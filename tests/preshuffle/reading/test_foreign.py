@@ -42,6 +42,8 @@ FOREIGN = {
     "a PDF document": b"%PDF-1.7\n1 0 obj\n<< /Type /Catalog >>\n",
     "an SQLite database": database(),
     "a Python pickle": pickle.dumps(["plain words"], 4),
+    "Python pickle": pickle.dumps(["plain words " * 200], 2),
+    "binary data, not text": (3000).to_bytes(8, "little") + b"crc!" + b"a TFRecord " * 300,
     "a NumPy array": array(),
     "a Git LFS": POINTER,
     "git-annex pointer": b"/annex/objects/SHA256E-s12345--abc.jsonl\n",

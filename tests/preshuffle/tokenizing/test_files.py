@@ -70,6 +70,31 @@ def test_a_vocabulary_with_its_merges(bpe, folder, names):
         resolve(folder / names[0])
 
 
+@pytest.mark.parametrize("name", ["vocab.json", "merges.txt"])
+@pytest.mark.parametrize("config", ["{}", '{"tokenizer_class": "GPT2Tokenizer"}'])
+def test_a_vocabulary_or_merges_that_are_cut_short(bpe, folder, name, config):
+    bpe.model.save(str(folder))
+    (folder / "tokenizer_config.json").write_text(config)
+    whole = (folder / name).read_bytes()
+    for size in (0, len(whole) // 2, whole.rfind(b"\n", 0, -1)):
+        (folder / name).write_bytes(whole[:size])
+        with pytest.raises(UsageError, match="cut short"):
+            resolve(folder)
+
+
+def test_the_bare_files_of_published_tokenizers(pythia, bert, folder):
+    whole = Tokenizer.from_file(f"{pythia}/tokenizer.json")
+    whole.model.save(str(folder))
+    assert ids_of(folder, TEXTS[1:]) == [whole.encode(text).ids for text in TEXTS[1:]]
+    roberta = ["<s>", "<pad>", "</s>", "Ġ", "Ċ", "<|endoftext|>"]
+    (folder / "vocab.json").write_text(json.dumps({token: n for n, token in enumerate(roberta)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    assert resolve(folder)[0].token_texts == ((2, "</s>"),)
+    Tokenizer.from_file(f"{bert}/tokenizer.json").model.save(str(folder))
+    (folder / "tokenizer_config.json").write_text('{"do_lower_case": true}')
+    assert ids_of(folder / "vocab.txt") == ids_of(bert)
+
+
 @pytest.mark.parametrize("name", ["tokenizer.model", "20B_tokenizer", "vocab.json"])
 def test_the_content_tells_the_kind_whatever_the_name(bpe, folder, name):
     bpe.save(str(folder / name))
