@@ -1,7 +1,8 @@
-.PHONY: test-flink
+.PHONY: test-flink test-scale
 
 # Needs Java 17 and Maven. The jars must match the installed Beam, so their folder is named after it.
-test-flink: $(READY)
+# test-scale also needs 20 GB of memory.
+test-flink test-scale: test-%: $(READY)
 	@set -e; \
 	beam=$$($(BIN)/python -c "from importlib.metadata import version; print(version('apache-beam'))"); \
 	jars=$(CURDIR)/build/flink/$$beam; \
@@ -12,4 +13,4 @@ test-flink: $(READY)
 			-Dbeam.version=$$beam -DincludeScope=runtime -DoutputDirectory=$$jars; \
 		touch $$jars/fetched; \
 	fi; \
-	FLINK_JARS=$$jars $(BIN)/pytest -q tests/flink
+	FLINK_JARS=$$jars $(BIN)/pytest -q tests/$* $(PYTEST_FLAGS)

@@ -14,10 +14,10 @@ from preshuffle.building.tokenize import tokenize_task
 from preshuffle.errors import plain_errors
 from preshuffle.running.datasets import DatasetOutput
 from preshuffle.running.output import Output, lock
-from preshuffle.running.pool import Listener, start_pool, usable_cores
+from preshuffle.running.pool import Listener, Pool, start_pool, usable_cores
 from preshuffle.running.run import Progress, Run, new_run, tidy
 from preshuffle.running.steps import Call, Step
-from preshuffle.running.tasks import TaskList, read_tasks
+from preshuffle.running.tasks import Task, TaskList, divide_task, read_tasks, write_tasks
 
 if TYPE_CHECKING:
     from transforms.steps import JobPipeline
@@ -131,5 +131,15 @@ def _hosting(
             if first_step:
                 size = sum(task.size for task in tasks.tasks)
                 listener(Progress("tokenize" if isinstance(job, TokenJob) else "read", found=size))
-                pool.begin(Call(job, first_step), tasks.tasks)
+                pool.begin(Call(job, first_step), _divided(job, pool, tasks))
         yield
+
+
+def _divided(job: Run, pool: Pool, listed: TaskList) -> list[Task]:
+    """Divides the large shards ahead of the graph, so that the pool can begin on their ranges."""
+    if not (pool.size and any(task.to_divide for task in listed.tasks)):
+        return listed.tasks
+    dividing = [pool.submit(Call(job, divide_task), task) for task in listed.tasks]
+    tasks = sorted((t for each in dividing for t in each.result()), key=lambda task: -task.size)
+    write_tasks(job, TaskList(tasks, listed.passed_over))
+    return tasks

@@ -109,10 +109,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         server = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         server.requests.append(f"{self.command} {self.path}")
+        server.clients.add(self.client_address)
         server.last_headers = self.headers
         fault = server.faults.pop(0) if server.faults else None
         if isinstance(fault, int):
             status, headers, data = fault, {"Retry-After": "0"}, b""
+        elif isinstance(fault, tuple):
+            status, headers, data = fault
         else:
             status, headers, data = server.answer(self, body)
         headers = {name.title(): value for name, value in headers.items()}
@@ -120,7 +123,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if server.lengths:
             headers.setdefault("Content-Length", len(data))
         self.send_response_only(status)
-        for name, value in (headers | {"Connection": "close"}).items():
+        for name, value in (headers | {"Connection": server.connection}).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
@@ -132,13 +135,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 class _FaultyServer(_Server):
     """Notes each request in `requests`, and lets it take the first of `faults`.
 
-    A fault is a status to answer with, "drop" to hang up halfway through the body, or None.
+    A fault is a status or a whole answer, "drop" to hang up halfway through the body, or None.
     """
 
     lengths = True
+    connection = "close"
 
     def __init__(self):
-        self.requests, self.faults = [], []
+        self.requests, self.faults, self.clients = [], [], set()
         super().__init__(_Handler)
 
 

@@ -19,9 +19,8 @@ from preshuffle.interop.tokenize.launch import TokenizeJob
 from preshuffle.interop.tokenize.sequences import tokenize_sequences
 from preshuffle.running.run import Run
 from preshuffle.running.steps import Step
-from preshuffle.running.tasks import list_tasks
 from transforms.assemble import AssembleRows
-from transforms.steps import Exchange, Publish, RunStep, Spread, Summarize
+from transforms.steps import Exchange, Publish, RunStep, Spread, SpreadTasks, Summarize
 from transforms.tokenize import TokenizeShards
 from transforms.write import WriteChunks, WriteDataset
 
@@ -49,7 +48,7 @@ def _replay(job: Replay, root: Any) -> PCollection:
 
 @add_graph.register
 def _tokenize(job: TokenizeJob, root: Any) -> PCollection:
-    receipts = root | Spread(job, list_tasks) | RunStep(job, tokenize_sequences)
+    receipts = root | SpreadTasks(job) | RunStep(job, tokenize_sequences)
     blocks = receipts | Summarize(job, list_blocks) | Spread(job, each_block)
     reports = (receipts, blocks | RunStep(job, pairs.slice_block)) | beam.Flatten()
     return _write_files(job, reports, pairs.plan_pairs, pairs.write_pair, pairs.finish_pairs)
@@ -57,7 +56,7 @@ def _tokenize(job: TokenizeJob, root: Any) -> PCollection:
 
 @add_graph.register
 def _convert(job: ConvertJob, root: Any) -> PCollection:
-    reports = root | Spread(job, list_tasks) | RunStep(job, convert.read_lines)
+    reports = root | SpreadTasks(job) | RunStep(job, convert.read_lines)
     if job.settings.shuffles:
         counts, lines = reports | beam.Partition(_holds_lines, 2)
         ranges = lines | Summarize(job, convert.count_ranges)

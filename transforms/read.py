@@ -13,9 +13,9 @@ from preshuffle.building.job import Job
 from preshuffle.building.pretokenized import refuse_pairs
 from preshuffle.formats.layout import Split
 from preshuffle.loading.dataset import Dataset
-from preshuffle.running.tasks import list_tasks, read_tasks
+from preshuffle.running.tasks import read_tasks
 from transforms.documents import run_on_documents
-from transforms.steps import JobTransform, Spread
+from transforms.steps import JobTransform, SpreadTasks
 
 _BATCHES_AT_ONCE = 16
 _BYTES_IN_A_TABLE = 2**20
@@ -34,7 +34,7 @@ class ReadShards(JobTransform):
         self._step = functools.partial(documents.read_shards, whole_records=whole_records)
 
     def expand(self, root: PBegin) -> PCollection:
-        return run_on_documents(self, self._job, self._step, root | Spread(self._job, list_tasks))
+        return run_on_documents(self, self._job, self._step, root | SpreadTasks(self._job))
 
 
 class ToDocuments(JobTransform):

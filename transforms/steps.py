@@ -24,6 +24,7 @@ from preshuffle.running.pool import find_pool
 from preshuffle.running.references import Unbundled, address_report, bundle_reports, kept_small
 from preshuffle.running.run import Progress, Run, end_run, move_files
 from preshuffle.running.steps import Call, Step
+from preshuffle.running.tasks import divide_task, list_tasks, read_tasks
 
 # A dict of PCollections by name. Beam reads annotations, and warns about any it cannot check.
 Inputs = Any
@@ -167,13 +168,30 @@ class Publish(Summarize):
 class Spread(RunStep):
     """Emits what `step(job, element)` lists, spread over the workers. It can begin a graph."""
 
+    def __init__(self, job: Run, step: Step, *, in_pool: bool = False) -> None:
+        super().__init__(job, step)
+        self._in_pool = in_pool
+
     def expand(self, elements: Inputs) -> PCollection:
         pipeline = elements.pipeline
         if isinstance(elements, PBegin):
             elements = pipeline | beam.Impulse()
-        listed = elements | beam.ParDo(StepFn(Call(self._job, self._step), in_pool=False))
+        listed = elements | beam.ParDo(StepFn(Call(self._job, self._step), in_pool=self._in_pool))
         pooled = isinstance(pipeline, JobPipeline) and pipeline.pooled
         return listed if pooled else listed | beam.Reshuffle()
+
+
+class SpreadTasks(JobTransform):
+    """Begins a graph with the job's tasks, once the large shards among them are divided."""
+
+    needs = Run
+
+    def expand(self, root: PBegin) -> PCollection:
+        job = self._job
+        tasks = root | Spread(job, list_tasks)
+        if any(task.to_divide for task in read_tasks(job).tasks):
+            return tasks | Spread(job, divide_task, in_pool=True)
+        return tasks
 
 
 class StepFn(beam.DoFn):

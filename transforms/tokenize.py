@@ -10,12 +10,11 @@ from apache_beam.transforms.window import GlobalWindows
 from preshuffle.building.job import Job
 from preshuffle.building.tokenize import BlockFiller, tokenize_documents, tokenize_task
 from preshuffle.running.steps import Call
-from preshuffle.running.tasks import list_tasks
 from transforms.documents import check_tables, has_passed, take_reports
 from transforms.filter import FilterDocuments
 from transforms.read import ToDocuments
 from transforms.split import SplitDocuments
-from transforms.steps import JobTransform, RunStep, Spread, StepFn
+from transforms.steps import JobTransform, RunStep, SpreadTasks, StepFn
 
 
 class TokenizeDocuments(JobTransform):
@@ -43,7 +42,7 @@ class TokenizeShards(JobTransform):
     """
 
     def expand(self, root: PBegin) -> PCollection:
-        return root | Spread(self._job, list_tasks) | RunStep(self._job, tokenize_task)
+        return root | SpreadTasks(self._job) | RunStep(self._job, tokenize_task)
 
 
 class TokenizeTexts(JobTransform):

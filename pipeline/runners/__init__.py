@@ -27,8 +27,11 @@ def choose_runner(beam_args: Sequence[str], places: Places | None = None) -> Run
         return LocalRunner(beam_args)
     if kind in _PORTABLE:
         with import_beam():
+            from pipeline.runners.flink import FlinkRunner
             from pipeline.runners.portable import PortableRunner
 
+        if kind == "flink":
+            return FlinkRunner(beam_args, places or {})
         return PortableRunner(kind, beam_args, places or {})
     if kind == "dataflow":
         if not _has_dataflow_client():

@@ -5,7 +5,7 @@ import argparse
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from preshuffle.running.run import Run
@@ -48,14 +48,31 @@ def flag_value(beam_args: Sequence[str], name: str, default: str) -> str:
 @contextlib.contextmanager
 def import_beam() -> Iterator[None]:
     """Imports Beam, quietly. A signal waits until the block ends, as an import can swallow it."""
+    with signals_held():
+        import transforms  # noqa: F401
+
+        yield
+
+
+@contextlib.contextmanager
+def signals_held(on_first: Callable[[], None] | None = None) -> Iterator[None]:
+    """Holds Ctrl-C and SIGTERM back until the block ends.
+
+    With `on_first`, that is called at the first signal, and the second is not held.
+    """
     received: list[int] = []
+
+    def hold(number: int, _: object) -> None:
+        if on_first and received:
+            raise KeyboardInterrupt
+        received.append(number)
+        if on_first:
+            on_first()
+
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for each in (signal.SIGINT, signal.SIGTERM):
-                usual = signal.signal(each, lambda number, _: received.append(number))
-                stack.callback(signal.signal, each, usual)
-        import transforms  # noqa: F401
-
+                stack.callback(signal.signal, each, signal.signal(each, hold))
         yield
     for number in received[:1]:
         signal.raise_signal(number)

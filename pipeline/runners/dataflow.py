@@ -7,11 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from apache_beam.internal.gcp import auth
+from apache_beam.io.gcp import gcsio
 from apache_beam.options import pipeline_options as groups
+from google.api_core import exceptions
+from google.cloud.storage.retry import DEFAULT_RETRY  # type: ignore[import-untyped]
 
 from pipeline.runners.base import Places
 from pipeline.runners.remote import RemoteRunner, tell
 from preshuffle.errors import UsageError
+from preshuffle.messages import no_logs
 
 # The service's messages can trail the job's state.
 _PAUSES_FOR_MESSAGES = (0, 2, 5, 10)
@@ -30,6 +34,24 @@ class DataflowRunner(RemoteRunner):
         if not temp_location.startswith("gs://"):
             raise UsageError(f"--temp_location takes a gs:// URL, not {temp_location!r}")
         cloud.job_name = cloud.job_name or f"preshuffle-{uuid.uuid4().hex[:8]}"
+        self._check_staging_bucket(
+            (cloud.staging_location or temp_location).removeprefix("gs://").partition("/")[0]
+        )
+
+    def _check_staging_bucket(self, name: str) -> None:
+        """Asks as Beam will, which would try again for nine minutes whatever the answer."""
+        with no_logs(), self._submitting():
+            client = gcsio.create_storage_client(self._options)
+            try:
+                client.get_bucket(name, retry=DEFAULT_RETRY.with_timeout(20))
+            except exceptions.NotFound:
+                problem = f"the staging bucket gs://{name} does not exist"
+                raise UsageError(f"{problem}; create it, or check --temp_location") from None
+            except (exceptions.Forbidden, exceptions.Unauthorized):
+                raise UsageError(
+                    f"staging in gs://{name} needs storage.buckets.get; check the credentials, or "
+                    "grant them roles/storage.legacyBucketReader on that bucket"
+                ) from None
 
     @contextlib.contextmanager
     def _submitting(self) -> Iterator[None]:

@@ -14,19 +14,11 @@ from preshuffle.errors import UsageError
 
 _A_YEAR_IN_SECONDS = 365 * 24 * 3600
 _SECONDS_TO_CONNECT = 60
-_FLINK_DEFAULTS = [
-    # In the default mode all steps run at once, and one that waits for a side input can stall the
-    # very step that makes it.
-    "--execution_mode_for_batch=BATCH_FORCED",
-    # Otherwise each step starts its Python workers anew.
-    "--environment_cache_millis=60000",
-]
 
 
 class PortableRunner(RemoteRunner):
     def __init__(self, kind: str, beam_args: Sequence[str], places: Places) -> None:
-        defaults = _FLINK_DEFAULTS if kind == "flink" else []
-        super().__init__(f"{kind.title()}Runner", [*defaults, *beam_args], places)
+        super().__init__(f"{kind.title()}Runner", beam_args, places)
         portable = self._options.view_as(groups.PortableOptions)
         if kind == "portable" and not portable.job_endpoint:
             raise UsageError("PortableRunner needs --job_endpoint HOST:PORT, its job server")

@@ -2,6 +2,8 @@
 
 import abc
 import contextlib
+import itertools
+import logging
 import sys
 import tempfile
 import time
@@ -11,8 +13,9 @@ from typing import Any
 
 from apache_beam.options import pipeline_options as groups
 from apache_beam.runners.runner import PipelineState
+from apache_beam.utils import retry
 
-from pipeline.runners.base import Places, Runner
+from pipeline.runners.base import Places, Runner, signals_held
 from pipeline.runners.failures import gist, job_error
 from pipeline.runners.wheel import write_wheel
 from preshuffle import storage
@@ -25,6 +28,7 @@ from transforms.steps import JobPipeline
 _SIDE_INPUT_CACHE_MB = 512
 _LONGEST_PAUSE_SECONDS = 15.0
 _MOST_MISSED_POLLS = 8
+_WAITING = "The job will be cancelled once it is submitted. Press Ctrl-C again to leave it be."
 
 
 class RemoteRunner(Runner):
@@ -57,16 +61,22 @@ class RemoteRunner(Runner):
     def run(self, root: JobPipeline) -> Any:
         # The pipeline has a copy of its own.
         self._options = root.options
-        with no_logs(), contextlib.ExitStack() as stack:
-            with self._submitting():
+        with contextlib.ExitStack() as stack:
+            with no_logs(), self._submitting():
                 self._prepare(stack)
-                result = root.submit()
-            if self.ran(result):
-                job_id = self._announce(result)
-                if (state := self._follow(result, job_id)) != PipelineState.DONE:
-                    raise job_error(job_id, state, self._errors(result))
-                # Takes the job's last messages, which a later wait would print.
-                result.wait_until_finish()
+            result = job_id = None
+            try:
+                with signals_held(lambda: tell(_WAITING)), _only_retries(), self._submitting():
+                    result = root.submit()
+                    job_id = self._announce(result) if self.ran(result) else None
+                if job_id:
+                    with no_logs():
+                        self._follow(result, job_id)
+            except KeyboardInterrupt:
+                # Left running, it would race the same command run again.
+                if job_id:
+                    self._try_to_cancel(result, job_id)
+                raise
         return result
 
     @abc.abstractmethod
@@ -109,22 +119,42 @@ class RemoteRunner(Runner):
             reason = gist(str(error)) or type(error).__name__
             raise kind(f"{self._name} did not take the job: {reason}") from error
 
-    def _follow(self, result: Any, job_id: str) -> str:
-        shown = None
+    def _follow(self, result: Any, job_id: str) -> None:
+        for state, _ in itertools.groupby(_states(result, job_id)):
+            tell(f"Job {job_id}: {state.lower().replace('_', ' ')}")
+        if state != PipelineState.DONE:
+            raise job_error(job_id, state, self._errors(result))
+        # Takes the job's last messages, which a later wait would print.
+        result.wait_until_finish()
+
+    def _try_to_cancel(self, result: Any, job_id: str) -> None:
         try:
-            for state in _states(result, job_id):
-                if state != shown:
-                    shown = state
-                    tell(f"Job {job_id}: {state.lower().replace('_', ' ')}")
-        except KeyboardInterrupt:
-            # Left running, it would race the same command run again.
-            try:
-                result.cancel()
-                tell(f"Job {job_id}: cancelling")
-            except Exception:
-                tell(f"Job {job_id} could not be cancelled, and may still be running")
-            raise
-        return state
+            with no_logs():
+                self._cancel(result)
+            tell(f"Job {job_id}: cancelling")
+        except Exception:
+            tell(f"Job {job_id} could not be cancelled, and may still be running")
+
+    def _cancel(self, result: Any) -> None:
+        result.cancel()
+
+
+class _RetryWarnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name == retry.__name__:
+            # The rest is a traceback.
+            tell(f"warning: {' '.join(record.getMessage().partition('Traceback')[0].split())}")
+
+
+@contextlib.contextmanager
+def _only_retries() -> Iterator[None]:
+    """Silences Beam, but for its word that it is trying again, which it may do for minutes."""
+    root = logging.getLogger()
+    usual, root.handlers = root.handlers, [_RetryWarnings(logging.WARNING)]
+    try:
+        yield
+    finally:
+        root.handlers = usual
 
 
 def tell(line: str) -> None:

@@ -15,6 +15,7 @@ from preshuffle.formats.documents import POSITION, field_name
 from preshuffle.messages import quoted
 from preshuffle.reading import documents
 from preshuffle.reading.documents import Parsed
+from preshuffle.reading.ranges import ShardRange
 from preshuffle.reading.reader import ShardReader
 from preshuffle.reading.records import BadRecord, Collector, Piece, ReadRequest
 from preshuffle.reading.shards import Shard
@@ -23,10 +24,12 @@ from preshuffle.running.run import Progress
 from preshuffle.running.tasks import ShardsRead, Task, scan_task
 
 
-def open_shard(job: TextJob, shard: Shard, whole_records: bool = False) -> ShardReader:
+def open_shard(
+    job: TextJob, shard: Shard, only: ShardRange | None = None, whole_records: bool = False
+) -> ShardReader:
     """Opens a shard for the text and for all else that the job looks at."""
     whole_records |= bool(job.settings.functions)
-    return ShardReader(shard, job.settings, job.fields, whole_records)
+    return ShardReader(shard, job.settings, job.fields, whole_records, only)
 
 
 def parse(pieces: Sequence[tuple[Shard, Piece]]) -> list[Parsed]:

@@ -14,6 +14,7 @@ from preshuffle.building.settings import Settings, TextSettings
 from preshuffle.errors import UsageError
 from preshuffle.filtering.settings import FilterSettings
 from preshuffle.formats.hashing import checksum
+from preshuffle.formats.layout import layout_warnings
 from preshuffle.formats.manifest import Manifest, TokenizerSpec
 from preshuffle.formats.metadata import to_json
 from preshuffle.messages import warn
@@ -29,7 +30,7 @@ from preshuffle.tokenizing.resolve import eos_warnings, resolve_tokenizer
 J = TypeVar("J", bound=TextJob)
 T = TypeVar("T", bound=TokenJob)
 # Raise this when the same input and settings would give other blocks, indexes or receipts.
-_STORE_VERSION = 5
+_STORE_VERSION = 6
 _BYTES_WORTH_A_PROCESS = 2**20
 
 
@@ -68,7 +69,7 @@ class Inputs:
         for warning in self.warnings:
             warn(warning)
         stored = storage.sizes(job.store) if isinstance(job, TokenJob) else {}
-        tasks = plan_tasks(self.listing.shards, job.workers, job.block_bytes, stored)
+        tasks = plan_tasks(self.listing.shards, job.settings, job.workers, job.block_bytes, stored)
         write_tasks(job, TaskList(tasks, self.listing.passed_over))
 
 
@@ -116,6 +117,7 @@ def find_inputs(settings: Settings, exclude: list[str]) -> TokenInputs:
     filters = prepare_filters(settings)
     check_fields(settings, settings, listing.shards)
     warnings = input_warnings(listing, settings) + eos_warnings(settings, tokenizer, tokenizer_file)
+    warnings += layout_warnings(settings.batches_per_chunk, settings.steps)
     return TokenInputs(settings, listing, filters, warnings, tokenizer, tokenizer_file)
 
 

@@ -23,6 +23,7 @@ from preshuffle.errors import DataError
 from preshuffle.formats import documents
 from preshuffle.formats.hashing import content_hashes, file_checksum, sealed
 from preshuffle.reading.pairs import PairReader, TokenPiece, holds_tokens, is_pair_file, partner
+from preshuffle.reading.ranges import ShardRange
 from preshuffle.reading.shards import Shard
 from preshuffle.running.counts import Counts, add_up
 from preshuffle.running.run import Progress, read_checked
@@ -102,7 +103,9 @@ def _find_receipt(job: TokenJob, task: Task, url: str) -> Receipt | None:
     except (DataError, msgspec.DecodeError):
         return None
     same = len(receipt.checksums) == len(task.shards) and all(
-        shard.version_proves_content or file_checksum(shard.url) == was
+        task.only.checksum == was
+        if task.only
+        else shard.version_proves_content or file_checksum(shard.url) == was
         for shard, was in zip(task.shards, receipt.checksums, strict=True)
     )
     same = same and receipt.indexes == _index_checksums(job, task)
@@ -138,10 +141,10 @@ def _store_task(job: TokenJob, task: Task, tokenize: Tokenize) -> Generator[Any,
     return Receipt(stored, portion.checksums, indexes, add_up(counts))
 
 
-def _open(job: TokenJob, shard: Shard) -> Reader:
+def _open(job: TokenJob, shard: Shard, only: ShardRange | None) -> Reader:
     if is_pair_file(shard.url, job.settings):
         return PairReader(shard.url, shard.name, job.settings, shard.listed)
-    return open_shard(job, shard)
+    return open_shard(job, shard, only)
 
 
 def _holds_tokens(piece: tuple[Shard, Any]) -> bool:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from preshuffle.formats.metadata import Count, Positive, TokenId
 
 Split = Literal["train", "validation"]
+_MOST_ROW_GROUPS = 2**15 - 1
 SPLITS: tuple[Split, ...] = ("train", "validation")
 FOLDERS: dict[Split, str] = {"train": "data", "validation": "validation"}
 MANIFEST = "manifest.json"
@@ -103,3 +104,13 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
 
     def chunks(self) -> list[Chunk]:
         return [self.chunk(number) for number in range(self.chunk_count)]
+
+
+def layout_warnings(batches_per_chunk: int, steps: int | None) -> list[str]:
+    """A batch is a row group."""
+    if min(batches_per_chunk, steps or batches_per_chunk) <= _MOST_ROW_GROUPS:
+        return []
+    return [
+        f"some Parquet readers, such as the Hub's viewer, refuse a chunk of over "
+        f"{_MOST_ROW_GROUPS:,} batches; lower --batches-per-chunk"
+    ]

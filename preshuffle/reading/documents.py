@@ -58,7 +58,10 @@ def to_documents(parsed: Sequence[Parsed], labels: LabelSettings) -> tuple[pa.Ta
     columns |= {documents.field_name(p): documents.field_column(v) for p, v in fields.items()}
     if parsed[0].records.whole is not None:
         columns[RECORD] = documents.pickled(whole)
-    return pa.table(columns), repaired + sum(each.records.repaired for each in parsed)
+    table = pa.table(columns)
+    if rejects:  # Back to input order, wherever the pieces were cut.
+        table = table.take(np.lexsort([np.array(lines), owners]))
+    return table, repaired + sum(each.records.repaired for each in parsed)
 
 
 def _label(value: Any) -> Any:

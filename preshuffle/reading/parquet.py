@@ -16,10 +16,13 @@ _MOST_INFLATED = 256 << 20
 def batches(file: IO[bytes], request: ReadRequest) -> Iterator[tuple[Any, float]]:
     """Yields small record batches, each with the share of the file up to its end."""
     table = ParquetFile(file, buffer_size=1 << 20, page_checksum_verification=True)
-    found, total = 0, table.metadata.num_rows
+    found, total, numbers = 0, table.metadata.num_rows, range(table.num_row_groups)
+    if request.row_groups is not None:
+        numbers = request.row_groups
+        total = sum(table.metadata.row_group(index).num_rows for index in numbers)
     columns = wanted_columns(table.schema_arrow.names, request) if total else None
     wanted = top_keys(request.read.text_field + request.fields)
-    for index in range(table.num_row_groups):
+    for index in numbers:
         group = table.metadata.row_group(index)
         if not group.num_rows:
             continue

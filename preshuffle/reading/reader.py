@@ -1,5 +1,6 @@
 """Reads one shard, of any format, as pieces."""
 
+import contextlib
 import errno
 import functools
 import io
@@ -21,6 +22,7 @@ from preshuffle.formats.signatures import (
 from preshuffle.messages import error_at, listed, printable
 from preshuffle.reading import delimited, json_array, jsonl, names, streams, text
 from preshuffle.reading.members import MemberSorter
+from preshuffle.reading.ranges import ShardRange
 from preshuffle.reading.records import Piece, ReadRequest, passed_over
 from preshuffle.reading.settings import ReadSettings
 from preshuffle.reading.shards import Shard
@@ -36,6 +38,7 @@ _STREAMED: dict[str, Callable[[Iterator[bytes], ReadRequest], Iterator[Piece]]] 
 _IN_MEMORY = 32 << 20
 # OpenWebText is archives in an archive.
 _DEEPEST_ARCHIVE = 4
+_STEP_SIZE = 1 << 18
 
 
 class ShardReader(streams.StoredBytes):
@@ -43,7 +46,8 @@ class ShardReader(streams.StoredBytes):
 
     The pieces' boundaries depend only on the content and the settings, and a piece that is not
     parsed costs little, so several workers can each scan a shard and parse their share of it.
-    `fields` are dotted paths whose values come with each text.
+    `fields` are dotted paths whose values come with each text. With `only`, just that range is
+    read: `bytes_read` then rises to the shard's size as the range passes, and there is no checksum.
     """
 
     def __init__(
@@ -52,33 +56,41 @@ class ShardReader(streams.StoredBytes):
         read: ReadSettings,
         fields: Sequence[str] = (),
         whole_records: bool = False,
+        only: ShardRange | None = None,
     ) -> None:
         super().__init__()
-        self._shard = shard
+        self._shard, self._only = shard, only
         self._request = ReadRequest(shard.name, read, tuple(fields), whole_records)
 
     def __iter__(self) -> Iterator[Piece]:
         shard = self._shard
         super().__init__()
         self._data_members, self._other_members = 0, list[str]()
-        try:
-            with storage.unchanged(shard.url, shard.listed), storage.open_read(shard.url) as file:
-                yield from self._pieces(file)
-        except OSError as error:
-            problem = f"cannot be read ({error.strerror or type(error).__name__}); check the file"
-            if error.errno == errno.ESTALE:
-                problem = str(error.strerror)
-            raise error_at(shard.name, None, problem) from error
-        except MemoryError:
-            problem = "a record does not fit in memory; make the records smaller"
-            raise error_at(shard.name, None, problem) from None
-        # A web server need not tell a file's size, which then stands as 0.
-        if shard.size and self.bytes_read != shard.size:
-            raise error_at(shard.name, None, str(storage.changed(shard.url).strerror))
+        with explained(shard), storage.unchanged(shard.url, shard.listed) as stamp:
+            if self._only and self._only.stamp != stamp:
+                raise storage.changed(shard.url)
+            with storage.open_read(shard.url) as file:
+                yield from self._range(file, self._only) if self._only else self._pieces(file)
+            # A web server need not tell a file's size, which then stands as 0.
+            if shard.size and not self._only and self.bytes_read != shard.size:
+                raise storage.changed(shard.url)
         if self._other_members and not self._data_members:
             found = f"found {listed(self._other_members)}"
             problem = f"the archive holds no data files ({found}); set --input-format, or unpack it"
             raise error_at(shard.name, None, problem)
+
+    def _range(self, file: IO[bytes], only: ShardRange) -> Iterator[Piece]:
+        request = replace(self._request, first_record=only.first_record)
+        if names.input_format(self._shard.url, request.read) == "parquet":
+            request = replace(request, row_groups=range(only.start, only.end))
+            yield from self._table(file, "parquet", request, range(self._shard.size))
+            return
+        file.seek(only.start)
+        size = only.end - only.start
+        steps = (file.read(min(size - at, _STEP_SIZE)) for at in range(0, size, _STEP_SIZE))
+        for piece in jsonl.pieces(streams.as_utf8(steps, request.name, "utf-8"), request):
+            self.bytes_read = (file.tell() - only.start) * self._shard.size // size
+            yield piece
 
     def _pieces(self, file: IO[bytes]) -> Iterator[Piece]:
         url, request = self._shard.url, self._request
@@ -167,6 +179,21 @@ class ShardReader(streams.StoredBytes):
         if len(self._other_members) < 4:
             self._other_members.append(member.name.removeprefix(f"{self._shard.name}/"))
         return passed_over(member)
+
+
+@contextlib.contextmanager
+def explained(shard: Shard) -> Iterator[None]:
+    """Turns a failure to read the shard into a DataError that names it."""
+    try:
+        yield
+    except OSError as error:
+        problem = f"cannot be read ({error.strerror or type(error).__name__}); check the file"
+        if error.errno == errno.ESTALE:
+            problem = str(error.strerror)
+        raise error_at(shard.name, None, problem) from error
+    except MemoryError:
+        problem = "a record does not fit in memory; make the records smaller"
+        raise error_at(shard.name, None, problem) from None
 
 
 def _seekable(steps: Iterator[bytes]) -> IO[bytes]:

@@ -52,6 +52,9 @@ class ReadRequest:
     read: ReadSettings
     fields: tuple[str, ...]
     whole_records: bool
+    # For a range of the shard.
+    first_record: int = 1
+    row_groups: range | None = None
 
 
 @dataclasses.dataclass(frozen=True)

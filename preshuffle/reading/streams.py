@@ -153,9 +153,13 @@ def _frames(stored: Iterator[bytes], name: str, kind: str) -> Iterator[bytes]:
         raise error_at(name, None, f"the {kind} data is truncated; fetch the file again")
 
 
+def is_utf8(encoding: str) -> bool:
+    return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+
+
 def as_utf8(steps: Iterator[bytes], name: str, encoding: str) -> Iterator[bytes]:
     """Returns the content in UTF-8, unchecked, without a byte order mark."""
-    if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
+    if not is_utf8(encoding):
         steps = _transcode(steps, name, encoding)
     return itertools.chain([take(steps, 3).removeprefix(codecs.BOM_UTF8)], steps)
 
@@ -207,7 +211,7 @@ def _runs(steps: Iterator[bytes], request: ReadRequest) -> Iterator[Lines]:
     target = min(PIECE_SIZE, limit)
     held: list[bytes] = []
     size = last_line = 0
-    first = 1
+    first = request.first_record
 
     def refuse_over(length: int) -> None:
         if length > limit:

@@ -39,7 +39,7 @@ def pieces(
 ) -> Iterator[tuple[Piece, float]]:
     """Gathers small batches. Each batch and piece comes with the share of the file read so far."""
     held: list[Any] = []
-    first, size = 1, 0
+    first, size = request.first_record, 0
 
     def piece() -> Piece:
         return Piece(size, request, functools.partial(_parse, first, pa.Table.from_batches(held)))

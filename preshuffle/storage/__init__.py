@@ -18,7 +18,16 @@ from preshuffle.errors import DataError, UsageError
 from preshuffle.storage.faults import changed, translated
 from preshuffle.storage.local import Disk, flush, naming_errors, remove_abandoned
 from preshuffle.storage.store import Bytes, Entry, Store
-from preshuffle.storage.urls import absolute, is_local, is_web, join, real, shown, split_query
+from preshuffle.storage.urls import (
+    absolute,
+    is_local,
+    is_web,
+    join,
+    real,
+    shown,
+    split_payer,
+    split_query,
+)
 
 __all__ = ["Bytes", "Entry", "changed", "flush", "naming_errors", "remove_abandoned"]
 __all__ += ["absolute", "is_local", "is_web", "join", "real", "shown", "split_query"]
@@ -28,7 +37,7 @@ _ENDPOINTS = ("STORAGE_EMULATOR_HOST", "AWS_ENDPOINT_URL", "HF_ENDPOINT")
 
 
 def open_read(url: str) -> IO[bytes]:
-    """Opens `url` for streaming reads and seeks."""
+    """Opens the stored bytes, even if marked as gzip, for streaming reads and seeks."""
     return store_for(url).open_read(url)
 
 
@@ -96,16 +105,19 @@ def versions_prove_content(url: str) -> bool:
 
 
 @contextlib.contextmanager
-def unchanged(url: str, listed: Entry | None = None) -> Iterator[None]:
-    """Raises an OSError unless the file is as it was `listed`, from before the block to its end."""
+def unchanged(url: str, listed: Entry | None = None) -> Iterator[str]:
+    """Raises an OSError unless the file is as it was `listed`, from before the block to its end.
+
+    Yields a stamp, which is the same at another time only if the file is.
+    """
     if is_web(url):
-        yield  # Each download checks its own answers.
+        yield ""  # Each download checks its own answers.
         return
     stamp = store_for(url).stamp
     before = (listed, None) if listed and not is_local(url) else stamp(url)
     if listed and before[0] != listed:
         raise changed(url)
-    yield
+    yield repr(before)
     if stamp(url) != before:
         raise changed(url)
 
@@ -165,24 +177,26 @@ def store_for(url: str) -> Store:
     scheme = url.partition("://")[0]
     with translated(url):
         try:
-            return _connect(scheme, os.getpid(), *map(os.environ.get, _ENDPOINTS))
+            return _connect(
+                scheme, split_payer(url)[0], os.getpid(), *map(os.environ.get, _ENDPOINTS)
+            )
         except ImportError as error:
             remedy = "pip install 'preshuffle[s3]'" if scheme.startswith("s3") else error
             raise UsageError(f"{shown(url)}: {scheme}:// needs another package; {remedy}") from None
 
 
 @functools.cache
-def _connect(scheme: str, *_valid_for: object) -> Store:
+def _connect(scheme: str, payer: str | None, *_valid_for: object) -> Store:
     """Makes one client per process and endpoint, so that connections and tokens are reused."""
     match scheme:
         case "gs" | "gcs":
             from preshuffle.storage.gcs import GcsBucket
 
-            return GcsBucket()
+            return GcsBucket(payer)
         case "s3" | "s3a":
             from preshuffle.storage.s3 import S3Bucket
 
-            return S3Bucket()
+            return S3Bucket(payer)
         case "http" | "https":
             from preshuffle.storage.web import Web
 

@@ -6,6 +6,7 @@ file systems retry passing faults themselves.
 
 import contextlib
 import errno
+import gzip
 import io
 import os
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from typing import IO, Any, cast
 from preshuffle.storage import faults
 from preshuffle.storage.faults import translated
 from preshuffle.storage.store import Entry, Reader, Store, files_under
-from preshuffle.storage.urls import shown
+from preshuffle.storage.urls import shown, split_payer
 
 REQUEST_SIZE = 16 << 20
 _FIRST_SIZE_AFTER_SEEK = 1 << 20
@@ -29,22 +30,34 @@ class Bucket(Store):
         self.fs = fs
 
     def path(self, url: str) -> str:
-        return str(self.fs._strip_protocol(url))
+        return str(self.fs._strip_protocol(split_payer(url)[1]))
 
     def open_read(self, url: str) -> IO[bytes]:
         return io.BufferedReader(_Ranges(self, url))
 
     def read(self, url: str, start: int, end: int | None) -> bytes:
+        data, gzipped = self.read_stored(url, start, end)
+        if not gzipped:
+            return data
+        with translated(url):
+            data = self.read_stored(url, 0, None)[0] if start or end else data
+            return gzip.GzipFile(fileobj=io.BytesIO(data)).read(end or -1)[start:]
+
+    def read_stored(self, url: str, start: int, end: int | None) -> tuple[bytes, bool]:
+        """Also says if the object is marked as `Content-Encoding: gzip`."""
         if end is not None and end <= start:
-            return b""
-        span = {"start": start, "end": end} if start or end else {}
+            return b"", False
         try:
             with translated(url):
-                return bytes(self.fs.cat_file(self.path(url), **span))
+                return self.fetch(self.path(url), start, end)
         except OSError as error:
             if error.errno != errno.ERANGE:
                 raise
-            return b""  # The range starts past the end.
+            return b"", False  # The range starts past the end.
+
+    def fetch(self, path: str, start: int, end: int | None) -> tuple[bytes, bool]:
+        span = {"start": start, "end": end} if start or end else {}
+        return bytes(self.fs.cat_file(path, **span)), False
 
     def stat(self, url: str) -> Entry:
         with translated(url):
@@ -134,9 +147,9 @@ class _Ranges(Reader):
         count = min(count, REQUEST_SIZE, self.size() - self.position)
         self._held = memoryview(b"")
         if count == self.size():
-            data, same = self._bucket.read(self._url, 0, None), True
+            data, same = self._bucket.read_stored(self._url, 0, None)[0], True
         else:
-            data = self._bucket.read(self._url, self.position, self.position + count)
+            data = self._bucket.read_stored(self._url, self.position, self.position + count)[0]
             same = self._bucket.stat(self._url) == self._entry
         if not same or len(data) != count:
             raise faults.changed(self._url)

@@ -9,12 +9,14 @@ import os
 import random
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from preshuffle.errors import PreshuffleError
+from preshuffle.messages import warn
 from preshuffle.storage.urls import shown
 
-_LONGEST_WAIT = 60.0
+# The Hub counts requests in windows of five minutes.
+_LONGEST_WAIT, _LONGEST_SILENT_WAIT = 330.0, 30.0
 _TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 _ERRNOS = {
     404: errno.ENOENT,
@@ -46,7 +48,10 @@ class Backoff:
             problem = f"{error.strerror}, after {self.failures} attempts"
             raise OSError(errno.EIO, problem, error.filename) from None
         usual = 2 ** (self.failures - 1) * random.uniform(0.1, 0.2)
-        time.sleep(min(usual if error.delay is None else error.delay, _LONGEST_WAIT))
+        seconds = min(usual if error.delay is None else error.delay, _LONGEST_WAIT)
+        if seconds > _LONGEST_SILENT_WAIT:
+            warn(f"{error.filename}: {error.strerror}; trying again in {seconds:.0f} s")
+        time.sleep(seconds)
 
 
 def changed(url: str) -> OSError:
@@ -55,15 +60,23 @@ def changed(url: str) -> OSError:
     )
 
 
-def status_error(url: str, status: int, retry_after: str = "", detail: str = "") -> OSError:
+def status_error(url: str, status: int, headers: Mapping[str, str], detail: str = "") -> OSError:
     problem = f"HTTP status {status}{detail and ': '}{detail}"
     if status in _TRANSIENT_STATUSES:
         error = TransientError(errno.EIO, problem, shown(url))
-        error.delay = float(retry_after) if retry_after.isdecimal() else None
+        error.delay = _delay(status, headers)
         return error
     if status in (401, 403):
         return PermissionError(errno.EACCES, f"permission refused, {problem}", shown(url))
     return OSError(_ERRNOS.get(status, errno.EIO), problem, shown(url))
+
+
+def _delay(status: int, headers: Mapping[str, str]) -> float | None:
+    if (asked := headers.get("Retry-After", "")).isdecimal():
+        return float(asked)
+    # The Hub's way: `"resolvers";r=0;t=55` has no requests left for 55 more whole seconds.
+    left = re.findall(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
+    return max(map(float, left)) + 1 if left and status == 429 else None
 
 
 @contextlib.contextmanager
@@ -71,7 +84,7 @@ def translated(url: str) -> Iterator[None]:
     """Wraps calls of a client library, which has more kinds of error than it documents."""
     try:
         yield
-    except (MemoryError, PreshuffleError):
+    except (MemoryError, PreshuffleError, TransientError):
         raise
     except Exception as error:
         raise _translate(url, error) from None
@@ -86,11 +99,16 @@ def _translate(url: str, error: Exception) -> OSError:
         number = errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EEXIST
         if not any(_status(cause) in _TRANSIENT_STATUSES for cause in causes):
             return OSError(number, os.strerror(number), shown(url))
+    if "requester pays" in text.lower():
+        problem = (
+            "the reader must pay for this bucket; to agree, write gs://YOUR-PROJECT@BUCKET/..."
+        )
+        return OSError(errno.EIO, problem, shown(url))
     if status := next(filter(None, map(_status, causes)), None):
         headers = getattr(getattr(error, "response", None), "headers", {})
-        return status_error(url, status, headers.get("Retry-After", ""), text)
+        return status_error(url, status, headers, text)
     if text.startswith("Forbidden"):  # gcsfs gives this status no class of its own.
-        return status_error(url, 403, detail=str(error).partition("\n")[2].strip()[:200])
+        return status_error(url, 403, {}, str(error).partition("\n")[2].strip()[:200])
     kinds = " ".join(kind.__name__ for cause in causes for kind in type(cause).__mro__)
     if _CONNECTION_FAULT.search(kinds) and "CertVerification" not in kinds:
         reason = getattr(causes[-1], "strerror", None) or type(causes[-1]).__name__

@@ -21,7 +21,7 @@ class _EmulatedFileSystem(GCSFileSystem):  # type: ignore[misc]
 
 
 class GcsBucket(Bucket):
-    def __init__(self) -> None:
+    def __init__(self, payer: str | None) -> None:
         # gcsfs logs a traceback for each error that it also raises.
         logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
         options = {
@@ -29,6 +29,12 @@ class GcsBucket(Bucket):
             "skip_instance_cache": True,
             # By default a silent connection is waited on for ever.
             "requests_timeout": aiohttp.ClientTimeout(sock_connect=30, sock_read=120),
+            "requester_pays": payer or False,
+            # Sizes, ranges and checksums are those of the stored bytes.
+            "session_kwargs": {
+                "auto_decompress": False,
+                "headers": {"Accept-Encoding": "identity"},
+            },
         }
         if os.environ.get("STORAGE_EMULATOR_HOST"):
             super().__init__(_EmulatedFileSystem(token="anon", **options))
@@ -42,6 +48,13 @@ class GcsBucket(Bucket):
             if not name:
                 raise FileNotFoundError
             return Entry.of(self.fs.call("GET", "b/{}/o/{}", bucket, name, json_out=True))
+
+    def fetch(self, path: str, start: int, end: int | None) -> tuple[bytes, bool]:
+        # To a client that does not accept gzip, GCS sends such an object inflated and whole.
+        asked = {"Accept-Encoding": "gzip"}
+        asked |= {"Range": f"bytes={start}-{end - 1 if end else ''}"} if start or end else {}
+        headers, data = self.fs.call("GET", self.fs.url(path), headers=asked)
+        return data, headers.get("Content-Encoding") == "gzip"
 
     def discard(self, file: Any) -> None:
         """GCS lets an unfinished upload expire."""

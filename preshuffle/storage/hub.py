@@ -3,10 +3,12 @@
 import contextlib
 import errno
 import os
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import huggingface_hub
+import requests
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -16,29 +18,50 @@ from preshuffle.storage.store import Entry, files_under
 from preshuffle.storage.web import ATTEMPTS, QUICK_ATTEMPTS, Web
 
 _T = TypeVar("_T")
+_REDIRECT_SECONDS = 600
+_EXPIRED = (400, 401, 403, 404, 410)
 
 
 class Hub(Web):
     def __init__(self) -> None:
+        super().__init__()
+        # Where the Hub last sent each URL, with what token, and until when that holds. It limits
+        # its own requests, but not those of the servers that it redirects to.
+        self._redirects: dict[str, tuple[str, dict[str, str], float]] = {}
         # The library reads this variable only when it is imported.
         endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
         self.fs: Any = huggingface_hub.HfFileSystem(endpoint=endpoint, skip_instance_cache=True)
 
-    def locate(self, url: str) -> tuple[str, Mapping[str, str]]:
+    def get(self, url: str, headers: Mapping[str, str]) -> requests.Response:
+        address, token, until = self._redirects.get(url, ("", {}, 0.0))
+        # A whole file is always asked for anew, since its branch may have moved.
+        if time.monotonic() < until and headers.get("Range", "bytes=0-") != "bytes=0-":
+            answer = super().get(address, {**token, **headers})
+            if answer.status_code not in _EXPIRED:
+                return answer
+            answer.close()
+        answer = super().get(self._address(url), {**build_hf_headers(), **headers})
+        if answer.history and answer.ok:
+            sent = answer.request.headers.get("Authorization")
+            token = {"Authorization": str(sent)} if sent else {}
+            self._redirects[url] = answer.url, token, time.monotonic() + _REDIRECT_SECONDS
+        return answer
+
+    def _address(self, url: str) -> str:
         place = _ask(url, lambda: self.fs.resolve_path(url), ATTEMPTS)
         if not hasattr(place, "repo_id"):
             raise OSError(errno.ENOTSUP, "only the Hub's repositories can be read", url)
-        address = huggingface_hub.hf_hub_url(
+        return huggingface_hub.hf_hub_url(
             place.repo_id,
             place.path_in_repo,
             repo_type=place.repo_type,
             revision=place.revision,
             endpoint=self.fs.endpoint,
         )
-        return address, build_hf_headers()
 
     def stat(self, url: str) -> Entry:
         self.fs.dircache.clear()
+        self._redirects.pop(url, None)
         info = _ask(url, lambda: self.fs.info(url))
         if info["type"] != "file":
             raise FileNotFoundError(errno.ENOENT, "not a file", url)
@@ -51,6 +74,7 @@ class Hub(Web):
 
     def entries(self, url: str) -> dict[str, Entry]:
         self.fs.dircache.clear()
+        self._redirects.clear()
         with contextlib.suppress(FileNotFoundError):
             folder = _ask(url, lambda: self.fs.resolve_path(url).unresolve())
             return files_under(folder, _ask(url, lambda: self.fs.find(url, detail=True)))

@@ -12,13 +12,14 @@ _KEYS_PER_DELETE = 1000
 
 
 class S3Bucket(Bucket):
-    def __init__(self) -> None:
+    def __init__(self, payer: str | None) -> None:
         super().__init__(
             S3FileSystem(
                 # Public buckets can be read with no credentials, but only by unsigned requests.
                 anon=botocore.session.get_session().get_credentials() is None,
                 # With more, each read first asks for the size, and its pieces may mix two versions.
                 max_concurrency=1,
+                requester_pays=bool(payer),
                 use_listings_cache=False,
                 skip_instance_cache=True,
                 config_kwargs={"read_timeout": 120, "retries": {"mode": "standard"}},

@@ -4,6 +4,7 @@ import os
 import re
 
 _WEB_URL = re.compile(r"(https?://)(?:[^/?#]*@)?([^?#]*).*", re.DOTALL)
+_PAYER = re.compile(r"((?:gs|gcs|s3a?)://)([^/@:]+)@(.*)", re.DOTALL)
 _PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
 
 
@@ -32,6 +33,11 @@ def split_query(url: str) -> tuple[str, str]:
     """Returns the path, and the rest of a web URL from its question mark on."""
     path = url.partition("?")[0] if is_web(url) else url
     return path, url[len(path) :]
+
+
+def split_payer(url: str) -> tuple[str | None, str]:
+    """Returns who pays for the requests, as in gs://my-project@bucket/a, and the plain URL."""
+    return (match[2], match[1] + match[3]) if (match := _PAYER.fullmatch(url)) else (None, url)
 
 
 def real(url: str) -> str:

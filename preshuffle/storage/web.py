@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import IO
 
 import requests
+import requests.adapters
 import xxhash
 
 from preshuffle.storage import faults
@@ -25,17 +26,23 @@ _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(?:(\d+)|\*)")
 
 
 class Web(Store):
-    def locate(self, url: str) -> tuple[str, Mapping[str, str]]:
-        """Returns the address to ask for `url`, and the headers to send."""
-        return url, {}
+    def __init__(self) -> None:
+        # Keeps connections open, for as many threads as may fetch at once.
+        self._session = requests.Session()
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=64))
+
+    def get(self, url: str, headers: Mapping[str, str]) -> requests.Response:
+        """Makes one request, and leaves its body to be read."""
+        return self._session.get(url, headers=headers, stream=True, timeout=_TIMEOUTS)
 
     def open_read(self, url: str) -> IO[bytes]:
-        return io.BufferedReader(Download(url, *self.locate(url)))
+        return io.BufferedReader(Download(url, self))
 
     def read(self, url: str, start: int, end: int | None) -> bytes:
         if end is None or end <= start:
             return super().read(url, start, end)
-        with Download(url, *self.locate(url), only=range(start, end)) as download:
+        with Download(url, self, only=range(start, end)) as download:
             pieces = []
             while piece := download.read(end - download.position):
                 pieces.append(piece)
@@ -43,7 +50,7 @@ class Web(Store):
 
     def stat(self, url: str) -> Entry:
         # Not HEAD: a signed URL is valid for one method only.
-        with Download(url, url, {}, QUICK_ATTEMPTS) as download:
+        with Download(url, self, QUICK_ATTEMPTS) as download:
             return download.entry
 
     def entries(self, url: str) -> dict[str, Entry]:
@@ -58,7 +65,7 @@ class _Answer:
         status, headers = response.status_code, response.headers
         if status not in (200, 206, 416):
             response.close()
-            raise faults.status_error(url, status, headers.get("Retry-After", ""))
+            raise faults.status_error(url, status, headers)
         self.ranged = status != 200
         self.past_end = status == 416
         span = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
@@ -88,7 +95,7 @@ class _Answer:
 
 
 class Download(Reader):
-    """Reads one version of the file at `address`, which errors call `url`.
+    """Reads one version of a file.
 
     After a drop it asks for the rest. A server without ranges or versions sends all again; what was
     read before is then compared and passed over. With `only`, just that range is asked for.
@@ -97,14 +104,13 @@ class Download(Reader):
     def __init__(
         self,
         url: str,
-        address: str,
-        headers: Mapping[str, str],
+        web: Web,
         attempts: int = ATTEMPTS,
         only: range | None = None,
     ) -> None:
         super().__init__()
         self.position, self._last = (only[0], str(only[-1])) if only else (0, "")
-        self._url, self._address, self._headers = url, address, headers
+        self._url, self._web = url, web
         self._answer: _Answer | None = None
         self._copy: IO[bytes] | None = None
         self._backoff = Backoff(attempts)
@@ -177,10 +183,10 @@ class Download(Reader):
 
     def _ask(self, wanted: str | None) -> _Answer:
         self._hang_up()
-        headers = {**self._headers, "Accept-Encoding": "identity"}
+        headers = {"Accept-Encoding": "identity"}
         headers |= {"Range": wanted} if wanted else {}
         with translated(self._url):
-            response = requests.get(self._address, headers=headers, stream=True, timeout=_TIMEOUTS)
+            response = self._web.get(self._url, headers)
         self._answer = _Answer(self._url, response, self.position if wanted else 0)
         return self._answer
 
@@ -211,7 +217,7 @@ class Download(Reader):
         if self._copy is None:
             self._hang_up()
             copy = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
-            with Download(self._url, self._address, self._headers) as again:
+            with Download(self._url, self._web) as again:
                 if again.entry != self.entry:
                     raise faults.changed(self._url)
                 shutil.copyfileobj(again, copy, _STEP_SIZE)

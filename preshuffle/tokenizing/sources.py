@@ -117,8 +117,8 @@ def _read(folder: str, files: Iterable[str]) -> dict[str, bytes]:
     found = {}
     for file in files:
         url = storage.join(folder, file)
-        with contextlib.suppress(FileNotFoundError), storage.open_read(url) as stream:
-            found[file] = stream.read(_MOST_BYTES + 1)
+        with contextlib.suppress(FileNotFoundError):
+            found[file] = storage.read(url, 0, _MOST_BYTES + 1)
         if len(found.get(file, b"")) > _MOST_BYTES:
             kinds.kind_of(found[file][:1024], file)
             raise UsageError(f"{file} has over 256 MiB, which no tokenizer has; {REMEDY}")

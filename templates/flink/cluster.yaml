@@ -13,6 +13,10 @@ data:
     taskmanager.memory.process.size: 16g
     taskmanager.memory.task.off-heap.size: 2g
     io.tmp.dirs: /shuffle
+    # Without these, a batch job ends with the first task manager that is lost.
+    restart-strategy.type: fixed-delay
+    restart-strategy.fixed-delay.attempts: 10
+    restart-strategy.fixed-delay.delay: 10s
 ---
 apiVersion: v1
 kind: Service

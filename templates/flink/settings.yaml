@@ -14,4 +14,3 @@ beam:
   parallelism: 32
   # One Python process for each slot of a task manager.
   sdk_worker_parallelism: 8
-  number_of_execution_retries: 3

@@ -1,4 +1,4 @@
-<!-- The jars of a Flink job server with a cluster of its own. `make test-flink` fetches them. -->
+<!-- The jars of Flink and of Beam's job server for it. `make test-flink` fetches them. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>preshuffle</groupId>
@@ -22,6 +22,12 @@
           <artifactId>*</artifactId>
         </exclusion>
       </exclusions>
+    </dependency>
+    <dependency>
+      <!-- Lets a standalone job manager take a jar. -->
+      <groupId>org.apache.flink</groupId>
+      <artifactId>flink-runtime-web</artifactId>
+      <version>1.20.3</version>
     </dependency>
     <dependency>
       <groupId>org.slf4j</groupId>

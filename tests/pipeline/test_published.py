@@ -93,3 +93,8 @@ def test_the_special_tokens_are_shown_and_an_end_of_turn_is_warned_of(run, shard
         assert "<|im_end|> (id 2) ends each document" in said
         assert "set --eos '<|endoftext|>'" in said
     assert "chat" not in run("plan", shards, chat, "--eos=<|im_end|>")
+
+
+def test_a_chunk_of_more_batches_than_other_readers_take_is_warned_of(run, shards):
+    assert "over 32,767 batches" in run("build", shards, "--batches-per-chunk=32768")
+    assert "32,767" not in run("plan", shards, "--batches-per-chunk=32767")

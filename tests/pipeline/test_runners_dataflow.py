@@ -22,7 +22,7 @@ from preshuffle.options import options
 from tests.corpus import COMMAND
 from tests.generated import ROOT
 from tests.installing import copy_of_checkout, environment_with, run
-from tests.servers import gcs  # noqa: F401
+from tests.servers import Proxy, gcs  # noqa: F401
 
 TEMPLATE = ROOT / "templates/dataflow"
 IMAGE = "--sdk_container_image=example.test/preshuffle:1"
@@ -123,6 +123,34 @@ def test_ctrl_c_cancels_the_job(build, api):
         process.send_signal(signal.SIGINT)
         assert process.wait() == 130
     assert len(api.changes) == 1
+
+
+def test_a_staging_bucket_that_will_not_do_is_one_line(cli, build, api, folder, monkeypatch):
+    status, _, error = cli(*build, IMAGE, "--temp_location=gs://mistyped/tmp")
+    assert (status, error.count("\n"), "gs://mistyped does not exist" in error) == (2, 1, True)
+    with Proxy(os.environ["STORAGE_EMULATOR_HOST"]) as server:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+        server.faults = [403]
+        status, _, error = cli(*build, IMAGE)
+    assert (status, error.count("\n"), "legacyBucketReader" in error) == (2, 1, True)
+    assert not api.jobs
+
+
+def test_beams_retries_are_told(cli, build, api, monkeypatch):
+    monkeypatch.setattr("apache_beam.utils.retry.Clock.sleep", lambda *_: None)
+
+    class RefusingOnce(Proxy):
+        refusals = iter([(403, {}, b"")])
+
+        def answer(self, request, body):
+            refusal = next(self.refusals, None) if "pipeline.pb" in request.path else None
+            return refusal or super().answer(request, body)
+
+    with RefusingOnce(os.environ["STORAGE_EMULATOR_HOST"]) as server:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+        _, _, error = cli(*build, IMAGE)
+    assert error.startswith("warning: Retry with exponential backoff")
+    assert error.splitlines()[1].startswith("Follow it at")
 
 
 WORKER = """

@@ -7,6 +7,7 @@ from preshuffle import options, storage
 from preshuffle.building import rerun
 from preshuffle.building.job import DatasetRun
 from preshuffle.errors import UsageError
+from preshuffle.formats.layout import layout_warnings
 from preshuffle.formats.manifest import Manifest, OutputFile
 from preshuffle.interop.replay.corpus import Corpus, OpenPair, describe, open_pair
 from preshuffle.interop.replay.maps import Maps, compute_maps, find_maps
@@ -19,6 +20,7 @@ from preshuffle.interop.replay.order import (
     stored_order,
 )
 from preshuffle.interop.replay.settings import ReplaySettings, TrainingSettings
+from preshuffle.messages import warn
 from preshuffle.reading.shards import Shard
 from preshuffle.running.run import MANY_SENDERS, Run, begin
 
@@ -60,6 +62,8 @@ def launch_replay(settings: ReplaySettings, run: Run) -> Replay | None:
     worth_starting = 1 + max(asked, pair.arrays.token_count) // _TOKENS_WORTH_A_PROCESS
     run = run.extended(Run, workers=run.workers_for(settings.workers, worth_starting))
     begin(run)
+    for warning in layout_warnings(settings.batches_per_chunk, settings.steps):
+        warn(warning)
     order, maps = _order(run, old, pair, given, settings)
     stream = lay_out(run, order, pair.arrays, settings)
     block_tokens = _block_tokens(run, pair, stream, settings)

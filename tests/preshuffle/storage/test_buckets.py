@@ -1,5 +1,9 @@
 """The requests that object stores get, and what comes of their faults."""
 
+import gzip
+import json
+import os
+import random
 import subprocess
 import sys
 
@@ -8,7 +12,11 @@ import pytest
 from preshuffle import storage
 from preshuffle.errors import DataError
 from preshuffle.reading.listing import list_files
+from preshuffle.reading.reader import ShardReader
+from preshuffle.reading.settings import InputSettings, ReadSettings
+from preshuffle.reading.shards import find_shards
 from preshuffle.storage.bucket import REQUEST_SIZE
+from tests.servers import Proxy
 
 
 def test_many_small_writes_and_reads_share_requests(bucket, proxy):
@@ -97,3 +105,44 @@ def test_a_missing_library_names_its_extra(s3):
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stderr.endswith("pip install 'preshuffle[s3]'\n")
+
+
+class Transcoding(Proxy):
+    """Serves every object as GCS serves one that is stored with `Content-Encoding: gzip`."""
+
+    def answer(self, request, body):
+        if "alt=media" not in request.path:
+            return super().answer(request, body)
+        assert request.headers["Accept-Encoding"] == "gzip"
+        status, headers, data = super().answer(request, body)
+        return status, headers | {"Content-Encoding": "gzip"}, data
+
+
+@pytest.mark.parametrize("bucket", ["gcs"], indirect=True)
+def test_an_object_that_is_marked_as_gzip(bucket, monkeypatch):
+    texts = [random.Random(row).randbytes(4096).hex() for row in range(4200)]
+    lines = "\n".join(texts).encode()
+    storage.write(f"{bucket}/a.txt", gzip.compress(lines, 1))
+    with Transcoding(os.environ["STORAGE_EMULATOR_HOST"]) as server:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+        read = ReadSettings(doc_boundary="line")
+        (shard,) = find_shards(InputSettings(input=(bucket,)), read).shards
+        assert shard.size > REQUEST_SIZE
+        assert [text for piece in ShardReader(shard, read) for text in piece.parse().texts] == texts
+        assert (storage.read(shard.url), storage.read(shard.url, 3, 9)) == (lines, lines[3:9])
+
+
+def test_the_payer_in_a_url_goes_with_every_request(bucket, proxy):
+    storage.write(f"{bucket}/a.txt", b"content")
+    paid = bucket.replace("://", "://my-project@")
+    proxy.requests.clear()
+    (file,) = list_files(paid, ())
+    assert (file.url, storage.read(file.url)) == (f"{paid}/a.txt", b"content")
+    if bucket.startswith("s3"):
+        assert proxy.last_headers["x-amz-request-payer"] == "requester"
+        return
+    assert all("userProject=my-project" in request for request in proxy.requests)
+    refusal = {"code": 400, "message": "Bucket is a requester pays bucket but no user project"}
+    proxy.faults = [(400, {}, json.dumps({"error": refusal}).encode())]
+    with pytest.raises(DataError, match="write gs://YOUR-PROJECT@BUCKET"):
+        list_files(bucket, ())

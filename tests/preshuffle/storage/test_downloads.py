@@ -151,3 +151,29 @@ def test_a_change_is_noticed_on_a_server_with_ranges_but_no_versions(web, url):
         (web.folder / "file").write_bytes(DATA[::-1])
         with pytest.raises(OSError, match="changed while"):
             file.read()
+
+
+def test_slices_share_a_connection_and_one_request_to_the_hub(hub):
+    hub.connection = "keep-alive"
+    (hub.folder / "file").write_bytes(DATA)
+    url = f"hf://{hub.REPOSITORY}/file"
+    assert storage.read(url, 0, 10) == DATA[:10]
+    hub.requests.clear()
+    hub.clients.clear()
+    for start in range(0, len(DATA), 300_000):
+        assert storage.read(url, start, start + 99_000) == DATA[start : start + 99_000]
+    assert (set(hub.requests), len(hub.clients)) == ({"GET /cdn/file"}, 1)
+    hub.faults = [403]  # The signature has expired.
+    assert storage.read(url, 5, 10) == DATA[5:10]
+    assert "/resolve/" in hub.requests[-2]
+
+
+def test_the_hubs_rate_limit_is_waited_out(hub, monkeypatch, caplog):
+    (hub.folder / "file").write_bytes(b"content")
+    assert storage.size(url := f"hf://{hub.REPOSITORY}/file") == 7
+    monkeypatch.setattr("time.sleep", (waits := []).append)
+    for ask in (storage.read, storage.stat):
+        hub.faults = [(429, {"RateLimit": '"resolvers";r=0;t=240'}, b"")]
+        assert ask(url)
+        assert waits.pop() == 241
+    assert "trying again in 241 s" in caplog.text

@@ -1,0 +1,114 @@
+"""The cluster of templates/flink on loopback: two task managers, with two slots each."""
+
+import contextlib
+import subprocess
+import sys
+import time
+import zipfile
+
+import requests
+import yaml
+
+from tests.flink.java import configure, free_port, jars, java, serving
+from tests.generated import ROOT
+
+TEMPLATE = ROOT / "templates/flink"
+SLOTS = 2
+# Beam's pool of worker processes, whose own main function listens on every interface.
+POOL = """
+import concurrent.futures, grpc, sys
+from apache_beam.portability.api import beam_fn_api_pb2_grpc as api
+from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer as Pool
+server = grpc.server(concurrent.futures.ThreadPoolExecutor())
+api.add_BeamFnExternalWorkerPoolServicer_to_server(Pool(True, state_cache_size=2**29), server)
+server.add_insecure_port(sys.argv[1])
+server.start()
+server.wait_for_termination()
+"""
+
+
+def template_properties():
+    """Returns the template's settings, with the memory that it gives to `SLOTS` slots."""
+    config_map = next(yaml.safe_load_all((TEMPLATE / "cluster.yaml").read_text()))
+    found = yaml.safe_load(config_map["data"]["FLINK_PROPERTIES"])
+    share = SLOTS / found["taskmanager.numberOfTaskSlots"]
+    for name, value in found.items():
+        if name.startswith("taskmanager.memory.") and name.endswith(".size"):
+            found[name] = f"{int(int(value.removesuffix('g')) * 1024 * share)}m"
+    return found | {"taskmanager.numberOfTaskSlots": SLOTS}
+
+
+def merge_jars(path):
+    """Makes a job-server jar, as Beam publishes one."""
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as merged:
+        services, seen = {}, set()
+        for jar in map(zipfile.ZipFile, jars()):
+            for name in jar.namelist():
+                if name.startswith("META-INF/services/") and not name.endswith("/"):
+                    services[name] = services.get(name, b"") + jar.read(name) + b"\n"
+                elif name not in seen and not name.endswith((".SF", ".RSA", ".DSA")):
+                    seen.add(name)
+                    merged.writestr(name, jar.read(name))
+        for name, content in services.items():
+            merged.writestr(name, content)
+
+
+def wait_for(condition, seconds=120):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        with contextlib.suppress(OSError):
+            if found := condition():
+                return found
+        time.sleep(0.5)
+    raise TimeoutError(f"waited {seconds} s")
+
+
+class Cluster(contextlib.ExitStack):
+    """A pod is a task manager and its pool of workers."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.master = folder, f"127.0.0.1:{free_port()}"
+        self.pods, self._pool_port = [], free_port()
+
+    def start(self):
+        folder, properties = self.folder, template_properties()
+        properties |= {"jobmanager.rpc.address": "127.0.0.1", "jobmanager.rpc.port": free_port()}
+        properties |= {"rest.port": self.master.partition(":")[2], "blob.server.port": 0}
+        configure(folder, properties | {"io.tmp.dirs": folder})
+        merge_jars(folder / "job-server.jar")
+        manager = java(folder, ["-Xmx2g"], "job-manager", "--configDir", folder)
+        self.enter_context(serving(manager, folder / "job-manager.log"))
+        self.add_pod()
+        self.add_pod()
+        wait_for(lambda: self.get("overview").get("slots-total") == 2 * SLOTS)
+
+    def add_pod(self):
+        """Each has an address of its own, which its task manager knows as `workers`."""
+        folder, number = self.folder, len(self.pods)
+        address, hosts = f"127.0.0.{2 + number}", folder / f"hosts-{number}"
+        hosts.write_text(
+            f"127.0.0.1 localhost {subprocess.getoutput('hostname')}\n{address} workers\n"
+        )
+        sizes = subprocess.run(java(folder, [], "memory", folder), capture_output=True, check=True)
+        for_java, for_flink = map(str.split, sizes.stdout.decode().splitlines())
+        for_java.append(f"-Djdk.net.hosts.file={hosts}")
+        manager = java(folder, for_java, "task-manager", "--configDir", folder, *for_flink)
+        pool = [sys.executable, "-c", POOL, f"{address}:{self._pool_port}"]
+        self.pods.append(pod := self.enter_context(contextlib.ExitStack()))
+        pod.enter_context(serving(pool, folder / f"pool-{number}.log"))
+        pod.enter_context(serving(manager, folder / f"task-manager-{number}.log"))
+
+    def get(self, path):
+        return requests.get(f"http://{self.master}/v1/{path}", timeout=60).json()
+
+    @property
+    def flags(self):
+        """The template's settings, with this cluster's addresses and number of slots."""
+        return [
+            *(f"--config={TEMPLATE}/settings.yaml", f"--flink_master={self.master}"),
+            f"--flink_job_server_jar={self.folder}/job-server.jar",
+            f"--environment_config=workers:{self._pool_port}",
+            *(f"--workers={2 * SLOTS}", f"--parallelism={2 * SLOTS}"),
+            f"--sdk_worker_parallelism={SLOTS}",
+        ]
