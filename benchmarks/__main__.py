@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks import (
     builds,
     containers,
+    cores,
     loading,
     merging,
     recipes,
@@ -23,6 +24,7 @@ SUITES = {
     suite.__name__: suite
     for suite in [
         builds.floor,
+        builds.shapes,
         builds.workers,
         builds.own_pipeline,
         builds.reseed,
@@ -39,6 +41,7 @@ SUITES = {
         vocabularies.odd_characters,
         vocabularies.sentencepiece_bpe,
         builds.tenfold,
+        cores.many_cores,
         builds.prose,
         builds.engines,
         builds.datatrove,

@@ -1,5 +1,6 @@
 """The suites that time `preshuffle build`."""
 
+import functools
 import json
 import random
 import re
@@ -23,28 +24,52 @@ def _record_build(bench, label, run):
     tokens = run.manifest.accounts.tokens
     bench.record(f"{label}: seconds", run.seconds)
     bench.record(f"{label}: million tokens/s", tokens.tokens_in / run.seconds / 1e6)
-    bench.record(f"{label}: peak memory, GB", run.memory / 1e9, at_most=2)
+    bench.record(f"{label}: peak memory, GB", run.memory / 1e9, at_most=1.5)
     bench.record(f"{label}: scratch / token bytes", run.scratch / 2 / tokens.tokens_in, at_most=2.2)
-    for stage, seconds in re.findall(r"^(.+): 100%.* took ([\d.]+) s", run.output, re.MULTILINE):
-        bench.record(f"{label}: {stage.lower()}, seconds", float(seconds))
+    for stage, seconds in _stages(run).items():
+        bench.record(f"{label}: {stage}, seconds", seconds)
+
+
+def _stages(run):
+    found = re.findall(r"^(.+): 100%.* took ([\d.]+) s", run.output, re.MULTILINE)
+    return {stage.lower(): float(seconds) for stage, seconds in found}
+
+
+@corpora.made_once
+def one_plain_shard(home, folder):
+    with open(folder / "all.jsonl", "wb") as file:
+        for shard in corpora.shards_of(corpora.mixed(home)):
+            file.writelines(corpora.read_lines(shard))
 
 
 def floor(bench):
-    """The default build beside the bare library calls, and the same text in other shapes."""
-    shapes = corpora.mixed, corpora.one_shard, corpora.small_files
-    mixed, one_shard, small_files = (corpus(bench.home) for corpus in shapes)
-    bare, usual, single, many = bench.medians(
+    """The default build beside the bare library calls, and beside the rival."""
+    mixed, rows = corpora.mixed(bench.home), bench.home / "rival.parquet"
+    bare, usual, rival = bench.medians(
         bare=lambda: measure([sys.executable, HERE / "floor.py", mixed, TOKENIZER]),
         usual=lambda: bench.build(mixed),
-        single=lambda: bench.build(one_shard),
-        many=lambda: bench.build(small_files),
+        rival=lambda: measure([sys.executable, HERE / "rival.py", mixed, TOKENIZER, rows]),
     )
-    if len({run.manifest.content_hash for run in (usual, single, many)}) != 1:
-        raise SystemExit("the same text in other shards gave other rows")
+    rows.unlink()
+    if int(rival.output.split()[-1]) != usual.manifest.splits["train"].batches:
+        raise SystemExit("the rival wrote another number of batches")
     bench.record("floor: seconds", bare.seconds)
     _record_build(bench, "build", usual)
     bench.record("build: MB of text/s", corpora.text_bytes(mixed) / usual.seconds / 1e6)
-    bench.record("build / floor", usual.seconds / bare.seconds, at_most=1.6)
+    bench.record("build / floor", usual.seconds / bare.seconds, at_most=1.1)
+    bench.record("rival: seconds", rival.seconds)
+    bench.record("rival: peak memory, GB", rival.memory / 1e9)
+    bench.record("rival / build", rival.seconds / usual.seconds, at_least=1.35)
+
+
+def shapes(bench):
+    """The same text in one shard, compressed and plain, and in many small files."""
+    kinds = corpora.mixed, corpora.one_shard, one_plain_shard, corpora.small_files
+    builds = {kind.__name__: functools.partial(bench.build, kind(bench.home)) for kind in kinds}
+    usual, single, plain, many = runs = bench.medians(**builds)
+    if len({run.manifest.content_hash for run in runs}) != 1:
+        raise SystemExit("the same text in other shards gave other rows")
+    bench.record("one plain shard / 30 shards", plain.seconds / usual.seconds, at_most=1.3)
     bench.record("one shard / 30 shards", single.seconds / usual.seconds, at_most=1.3)
     bench.record("20,000 files / 30 shards", many.seconds / usual.seconds, at_most=1.5)
 
@@ -103,6 +128,8 @@ def tenfold(bench):
     _record_build(bench, "tenfold", run)
     bench.record("tenfold / build: time", run.seconds / usual.seconds, at_most=11)
     bench.record("tenfold / build: memory", run.memory / usual.memory, at_most=1.25)
+    for stage, seconds in _stages(run).items():
+        bench.record(f"tenfold / build: {stage}", seconds / _stages(usual)[stage], at_most=12)
 
 
 def _compare_engines(bench, label, corpus, *flags, at_least=None):

@@ -2,6 +2,7 @@
 
 BARS = [
     ("datatrove", "datatrove: seconds", "#8b949e"),
+    ("the rival", "rival: seconds", "#8b949e"),
     ("preshuffle", "build: seconds", "#1f6feb"),
     ("bare library calls", "floor: seconds", "#8b949e"),
 ]
@@ -22,9 +23,9 @@ def draw_chart(figures):
         ]
     return "\n".join(
         [
-            '<svg xmlns="http://www.w3.org/2000/svg" width="660" height="150" '
+            '<svg xmlns="http://www.w3.org/2000/svg" width="660" height="182" '
             'font-family="sans-serif" font-size="14">',
-            '<rect width="660" height="150" fill="white"/>',
+            '<rect width="660" height="182" fill="white"/>',
             '<text x="16" y="26" font-weight="bold">Wall time for 959 MB of text</text>',
             *shapes,
             "</svg>\n",

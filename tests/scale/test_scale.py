@@ -24,6 +24,8 @@ def launch(cluster, bucket, corpus, recipe):
         """Yields the launcher and the id that it printed."""
         places = [f"--input={bucket}/in", f"--output={output}"]
         command = [*COMMAND, *recipe, *places, *cluster.flags, *flags]
+        # A shell starts a background job with Ctrl-C ignored, and its children inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:
             try:
                 said = []
