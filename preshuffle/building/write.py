@@ -1,6 +1,7 @@
 """The write step: joins a chunk's encoded parts into its Parquet file, and their spans too."""
 
 from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
@@ -56,10 +57,10 @@ def _join(
         provenance.table_writer(spans, provenance.SPANS_SCHEMA) as add_spans,
     ):
         rows.write(MAGIC)
-        for part in parts:
-            data = read_checked(part.url, part.checksum)
+        for part, data in zip(parts, _read_ahead(parts), strict=True):
             add_spans(from_bytes(data[: part.spans_size]))
             rows.write(data[part.spans_size :])
+            storage.begin_flush(rows.file)
             yield Progress("write", done=len(part.groups))
         rows.write(footer)
     files = [staged(chunk.path, rows, checksum(footer)), staged(chunk.spans_path, spans)]
@@ -71,3 +72,14 @@ def _join(
         tokens=sum(part.tokens for part in parts),
         content_hash=add_hashes(part.content_hash for part in parts),
     )
+
+
+def _read_ahead(parts: list[EncodedPart]) -> Iterator[memoryview]:
+    """Reads each part while the one before is written: there are often fewer chunks than cores."""
+    with ThreadPoolExecutor(1) as thread:
+        reading = (thread.submit(read_checked, part.url, part.checksum) for part in parts)
+        current = next(reading)
+        for following in reading:
+            yield current.result()
+            current = following
+        yield current.result()

@@ -40,12 +40,12 @@ class ChecksumWriter:
     closed = False
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+        self.file = file
         self._state = xxhash.xxh3_128()
         self.size = 0
 
     def write(self, data: Any) -> None:
-        self._file.write(data)
+        self.file.write(data)
         self._state.update(data)
         self.size += memoryview(data).nbytes
 

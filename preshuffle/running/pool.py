@@ -5,6 +5,8 @@ stage. These import only the library, and take the next element when they are fr
 """
 
 import contextlib
+import gc
+import itertools
 import os
 import signal
 import sys
@@ -36,6 +38,7 @@ _ENVIRONMENT = {
     # Keeps the user's own files in the current folder from shadowing modules.
     "PYTHONSAFEPATH": "1",
 }
+_SECONDS_BETWEEN_REPORTS = 0.25
 _pools: dict[str, "Pool"] = {}
 # In a worker process: where its progress reports go.
 _reports: Any = None
@@ -99,14 +102,22 @@ def new_executor(workers: int, reports: Any = None) -> loky.ProcessPoolExecutor:
 
 
 def _run_whole(call: Call, *arguments: Any) -> list[Any]:
+    """Returns the step's outputs. Progress goes ahead, in lots, since each wakes the launcher."""
     outputs: list[Any] = []
+    progress: list[Progress] = []
+    due = time.monotonic() + _SECONDS_BETWEEN_REPORTS
     for output in call(*arguments, once=True):
-        (_reports.put if isinstance(output, Progress) else outputs.append)(output)
+        (progress if isinstance(output, Progress) else outputs).append(output)
+        if progress and time.monotonic() > due:
+            _reports.put(progress)
+            progress, due = [], time.monotonic() + _SECONDS_BETWEEN_REPORTS
+    if progress:
+        _reports.put(progress)
     return outputs
 
 
 def _relay(reports: Any, listener: Listener) -> None:
-    for report in iter(reports.get, None):
+    for report in itertools.chain.from_iterable(iter(reports.get, None)):
         listener(report)
 
 
@@ -118,6 +129,9 @@ def _set_up_worker(parent: int, reports: Any) -> None:
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     pa.set_cpu_count(1)
     _spare_pandas()
+    # Imports make many objects and no garbage, and loky asks for full collections.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _spare_pandas() -> None:

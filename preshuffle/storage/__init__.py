@@ -16,7 +16,7 @@ from typing import IO
 
 from preshuffle.errors import DataError, UsageError
 from preshuffle.storage.faults import changed, translated
-from preshuffle.storage.local import Disk, flush, naming_errors, remove_abandoned
+from preshuffle.storage.local import Disk, begin_flush, flush, naming_errors, remove_abandoned
 from preshuffle.storage.store import Bytes, Entry, Store
 from preshuffle.storage.urls import (
     absolute,
@@ -29,7 +29,7 @@ from preshuffle.storage.urls import (
     split_query,
 )
 
-__all__ = ["Bytes", "Entry", "changed", "flush", "naming_errors", "remove_abandoned"]
+__all__ = ["Bytes", "Entry", "begin_flush", "changed", "flush", "naming_errors", "remove_abandoned"]
 __all__ += ["absolute", "is_local", "is_web", "join", "real", "shown", "split_query"]
 
 _DISK = Disk()

@@ -121,6 +121,12 @@ def remove_abandoned(folder: str) -> None:
                 os.remove(path)
 
 
+def begin_flush(file: IO[bytes]) -> None:
+    """Has Linux start to put a local file on the disk, so that `flush` has less to wait for."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def flush(path: str) -> None:
     """Waits until a local file or folder, if it is there, is on the disk."""
     try:
