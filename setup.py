@@ -51,6 +51,7 @@ setup(
         "chinese": ["jieba>=0.42"],
         "dataflow": ["apache-beam[gcp]"],
         "gcs": [],  # Part of every installation; the name stays for those who ask for it.
+        "hf": ["accelerate>=1.1", "torch>=2.2", "transformers>=5.27"],
         "s3": ["s3fs"],
         "sentences": ["sentencex>=1"],
         "torch": ["torch>=2.2"],

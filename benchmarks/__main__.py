@@ -32,6 +32,7 @@ SUITES = {
         recipes.recipes,
         tracing.tracing,
         loading.loading,
+        loading.trainer,
         tokenizing.tokenizing,
         merging.merging,
         replaying.replaying,

@@ -1,9 +1,12 @@
-"""The suite that times reading a dataset. It needs no torch, which only wraps the same arrays."""
+"""The suites that time reading a dataset. The loader's needs no torch, which only wraps arrays."""
 
 import itertools
+import json
 import statistics
+import subprocess
 import tempfile
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 from benchmarks import corpora
@@ -15,6 +18,7 @@ from preshuffle.loading.settings import BatchSettings, OrderSettings, RankSettin
 # Streaming is timed on the first batches only: all would take minutes.
 _STREAMED_BATCHES = 16
 _LOOKUPS = 15
+_ROOT = Path(__file__).parent.parent
 
 
 def _timed(batches):
@@ -79,3 +83,22 @@ def loading(bench, corpus=corpora.mixed, flags=()):
     first, last = map(statistics.median, zip(*rounds, strict=True))
     bench.record("batch(0): milliseconds", first * 1e3)
     bench.record("batch(last) / batch(0)", last / first, at_most=1.25)
+
+
+def trainer(bench):
+    """Hugging Face's Trainer in one process, and resuming at the last step beside the first."""
+    subprocess.run(["make", "--silent", "torch"], cwd=_ROOT, check=True)
+    run = bench.build(corpora.mixed(bench.home), name="loading")
+    script = [_ROOT / "build/torch/conda/bin/python", _ROOT / "benchmarks/run_trainer.py"]
+    output = subprocess.check_output([*script, bench.home / "runs/loading", bench.fresh("trainer")])
+    seconds, millions = (
+        json.loads(output.splitlines()[-1]),
+        run.manifest.splits["train"].tokens / 1e6,
+    )
+    for name, label in ("plain", "batches"), ("isolated", "batches, isolated and shifted"):
+        bench.record(f"Trainer's {label}: million tokens/s", millions / seconds[name], at_least=30)
+    bench.record("Trainer with an idle model: million tokens/s", millions / seconds["training"])
+    bench.record("Trainer, resuming and one step: milliseconds", seconds["first"] * 1e3)
+    bench.record(
+        "resuming at the last step / first", seconds["last"] / seconds["first"], at_most=1.25
+    )

@@ -1,7 +1,8 @@
-.PHONY: test-torch
+.PHONY: torch test-torch
 
 # conda-forge's CPU build is a tenth the size of PyPI's, which brings CUDA. Needs micromamba.
 TORCH_BUILD := pytorch=2.13.0=cpu_generic*
+ACCELERATE := accelerate==1.16.0
 TORCH_HOME := $(CURDIR)/build/torch
 TORCH_READY := $(TORCH_HOME)/ready
 
@@ -21,7 +22,10 @@ $(TORCH_READY): mk/torch.mk $(READY)
 	echo "import ctypes, glob, site; site.addsitedir('$$packages');" \
 		"list(map(ctypes.CDLL, glob.glob('$(TORCH_HOME)/conda/lib/libstdc++.so.6')))" \
 		> $(TORCH_HOME)/conda/lib/python$$version/site-packages/project.pth
+	$(BIN)/uv pip install --quiet --python $(TORCH_PYTHON) --no-deps $(ACCELERATE)
 	touch $@
 
+torch: $(TORCH_READY)
+
 test-torch: $(TORCH_READY)
-	$(TORCH_PYTHON) -m pytest -q tests/torch
+	$(TORCH_PYTHON) -m pytest -q -n auto --dist worksteal tests/torch

@@ -14,7 +14,8 @@ from preshuffle.running.run import Progress, Stage
 _LABELS: dict[Stage, tuple[str, str]] = {
     "read": ("Reading", "B"),
     "tokenize": ("Tokenizing", "B"),
-    "plan": ("Shuffling", " steps"),
+    "select": ("Selecting", ""),
+    "plan": ("Shuffling", ""),
     "cut": ("Moving tokens", " tokens"),
     "assemble": ("Encoding rows", " batches"),
     "write": ("Writing chunks", " batches"),
@@ -38,7 +39,7 @@ class _Meter:
     def status(self) -> str:
         seconds = max(self.updated - self.began, 1e-3)
         unit = _LABELS[self.stage][1]
-        rate = "" if self.stage == "plan" else f"{amount(self.done / seconds, unit)}/s, "
+        rate = f"{amount(self.done / seconds, unit)}/s, " if unit else ""
         if self.finished:
             return f"{rate}took {seconds:.1f} s"
         left = (self.total - self.done) * seconds / max(self.done, 1)

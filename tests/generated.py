@@ -104,7 +104,7 @@ GENERATED = {
     "docs/commands.md": commands_page,
     **{
         name: functools.partial(with_examples, name)
-        for name in ("docs/tutorial.md", "docs/beam.md", "docs/extending.md")
+        for name in ("docs/tutorial.md", "docs/beam.md", "docs/extending.md", "docs/training.md")
     },
     "templates/dataflow/metadata.json": template_metadata,
 }

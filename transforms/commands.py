@@ -14,12 +14,13 @@ from preshuffle.interop.export import steps as export
 from preshuffle.interop.files import each_file
 from preshuffle.interop.replay import steps as replay
 from preshuffle.interop.replay.launch import Replay
-from preshuffle.interop.tokenize import pairs
+from preshuffle.interop.tokenize import pairs, verdicts
 from preshuffle.interop.tokenize.launch import TokenizeJob
 from preshuffle.interop.tokenize.sequences import tokenize_sequences
 from preshuffle.running.run import Run
 from preshuffle.running.steps import Step
 from transforms.assemble import AssembleRows
+from transforms.select import select_documents
 from transforms.steps import Exchange, Publish, RunStep, Spread, SpreadTasks, Summarize
 from transforms.tokenize import TokenizeShards
 from transforms.write import WriteChunks, WriteDataset
@@ -49,8 +50,13 @@ def _replay(job: Replay, root: Any) -> PCollection:
 @add_graph.register
 def _tokenize(job: TokenizeJob, root: Any) -> PCollection:
     receipts = root | SpreadTasks(job) | RunStep(job, tokenize_sequences)
-    blocks = receipts | Summarize(job, list_blocks) | Spread(job, each_block)
-    reports = (receipts, blocks | RunStep(job, pairs.slice_block)) | beam.Flatten()
+    listed = receipts | Summarize(job, list_blocks)
+    if job.settings.selects:
+        sent = select_documents(job, listed)[0] | Exchange(job, verdicts.send_verdicts, listed)
+        found = [sent["results"], sent["groups"] | RunStep(job, pairs.slice_selected, listed)]
+    else:
+        found = [listed | Spread(job, each_block) | RunStep(job, pairs.slice_block)]
+    reports = (receipts, *found) | "AllReports" >> beam.Flatten()
     return _write_files(job, reports, pairs.plan_pairs, pairs.write_pair, pairs.finish_pairs)
 
 

@@ -4,8 +4,9 @@ import apache_beam as beam
 from apache_beam.pvalue import PCollection
 from apache_beam.typehints import KV
 
-from preshuffle.building import arrange
+from preshuffle.building import arrange, select
 from preshuffle.building.blocks import each_block
+from preshuffle.building.job import TokenJob
 from preshuffle.planning.schedule import Selection
 from transforms.steps import Exchange, Inputs, JobTransform, Send, Spread, Summarize, group_parcels
 
@@ -19,18 +20,21 @@ class SelectDocuments(JobTransform):
     def expand(self, receipts: PCollection) -> Inputs:
         job = self._job
         listed = receipts | Summarize(job, arrange.number_blocks)
-        by_hash = listed | Spread(job, each_block) | Exchange(job, arrange.route_index)
-        selected = by_hash["groups"] | Send(job, arrange.select_documents)
-        firsts, totals = selected["results"] | beam.Partition(_is_total, 2)
-        firsts.element_type = KV[int, KV[int, int]]
-        by_block = firsts | "ByBlock" >> beam.GroupByKey()
-        crowds = by_block | Send(job, arrange.select_crowds, listed)
-        totals = (totals, crowds["results"]) | "AllTotals" >> beam.Flatten()
-        return {
-            "documents": group_parcels(selected["parcels"], crowds["parcels"]),
-            "census": listed,
-            "schedule": totals | Summarize(job, arrange.schedule_streams, listed),
-        }
+        documents, totals = select_documents(job, listed)
+        schedule = totals | Summarize(job, arrange.schedule_streams, listed)
+        return {"documents": documents, "census": listed, "schedule": schedule}
+
+
+def select_documents(job: TokenJob, listed: PCollection) -> tuple[PCollection, PCollection]:
+    """Takes the list of blocks. Returns the selected index in partitions, and their totals."""
+    by_hash = listed | Spread(job, each_block) | Exchange(job, select.route_index)
+    selected = by_hash["groups"] | Send(job, select.select_documents)
+    firsts, totals = selected["results"] | beam.Partition(_is_total, 2)
+    firsts.element_type = KV[int, KV[int, int]]
+    by_block = firsts | "ByBlock" >> beam.GroupByKey()
+    crowds = by_block | Send(job, select.select_crowds, listed)
+    totals = (totals, crowds["results"]) | "AllTotals" >> beam.Flatten()
+    return group_parcels(selected["parcels"], crowds["parcels"]), totals
 
 
 def _is_total(result: object, _: int) -> int:

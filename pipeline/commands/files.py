@@ -11,7 +11,7 @@ from pipeline.commands.shared import (
 )
 from preshuffle.interop.convert.settings import ConvertSettings
 from preshuffle.interop.export.settings import ExportSettings
-from preshuffle.interop.settings import MergeSettings, pair_output
+from preshuffle.interop.settings import VALIDATION_ENDING, MergeSettings, pair_output
 from preshuffle.interop.tokenize.settings import TokenizeSettings
 from preshuffle.messages import amount, counted
 from preshuffle.storage import shown
@@ -90,10 +90,12 @@ def tokenize(parser: flags.Parser, arguments: Sequence[str]) -> None:
     if settings.cn_whole_word_segment:
         grown = f"{spec.highest_id + 1:,} tokens with the marked forms"
         facts.append(("vocabulary", f"{grown}, in {shown(output.url)}_tokenizer/"))
+    if settings.validation_fraction:
+        facts.append(("held out", f"in {shown(output.url)}{VALIDATION_ENDING}.bin and .idx"))
     written = (
         f"{counted(counts.tokens_written, 'token')} ({megatron_dtype(spec.highest_id).name}) in "
         f"{counted(counts.sequences_written, 'sequence')}, "
-        f"{counted(len(tasks.shards) if settings.per_shard else 1, 'pair')} "
+        f"{counted(len(job.prefixes(tasks.shards)), 'pair')} "
         f"({settings.data_impl}), {amount(counts.bytes_written, 'B')}"
     )
     print_facts(f"Wrote {settings.output_prefix} {took}.", [*facts, ("output", written)])
@@ -130,18 +132,21 @@ def merge(parser: flags.Parser, arguments: Sequence[str]) -> None:
 
 
 def export(parser: flags.Parser, arguments: Sequence[str]) -> None:
-    """Write a dataset's rows for Megatron or for Mosaic's streaming.
+    """Write a dataset's rows in the files of another trainer.
 
     Rows keep their training order and their length. For megatron, each row is one sequence of X.bin
     and X.idx. For mds, each row is one sample, with the `tokens` column that llm-foundry reads.
+    nanotron and raw hold the rows end to end, so the trainer must read windows of the row length.
 
     examples:
       preshuffle export out/ --format megatron --output pile_text_document
       preshuffle export out/ --format mds --split validation --output mds/val
+      preshuffle export out/ --format nanotron --output nanoset/
+      preshuffle export out/ --format raw --output data/train.bin
 
     Beam's flags, such as --runner, are passed on.
     """
-    parser.usage = "%(prog)s DIR --format megatron|mds --output X [settings] [Beam's flags]"
+    parser.usage = "%(prog)s DIR --format NAME --output X [settings] [Beam's flags]"
     add_dataset(parser)
     settings, beam_args = flags.parse_job(parser, ExportSettings, arguments)
     dataset = parser.parse_known_args(arguments)[0].dataset
@@ -158,10 +163,18 @@ def export(parser: flags.Parser, arguments: Sequence[str]) -> None:
     if not (job and ran):
         return
     take_result(job)
-    if settings.format == "mds":
-        output, files = shown(settings.output), f"index.json and {job.parts:,} .mds"
-    else:
+    output, kind = shown(settings.output), job.dtype.name
+    windows = {"nanotron": job.row_length - 1, "raw": job.row_length}.get(str(settings.format))
+    if settings.format == "megatron":
         output = shown(strip_suffix(settings.output))
         files = f"{output}.bin and {output}.idx"
-    facts = [("rows", f"{job.rows:,}, as {job.dtype.name}"), ("files", files)]
+    elif settings.format == "mds":
+        files = f"index.json and {job.parts:,} .mds"
+    else:
+        # No id is negative, and their readers know only unsigned types.
+        kind = f"uint{8 * job.dtype.itemsize}"
+        files = output if settings.format == "raw" else f"{job.parts:,} .ds"
+    facts = [("rows", f"{job.rows:,}, as {kind}"), ("files", files)]
+    if windows is not None:
+        facts.append(("trainer", f"a sequence length of {windows} reads the rows as they are"))
     print_facts(f"Exported the {settings.split} split to {output}.", facts)

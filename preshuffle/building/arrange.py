@@ -1,4 +1,4 @@
-"""The steps that work on the document index: select, shuffle and pack."""
+"""The steps that put the selected documents in order: schedule, shuffle and pack."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,25 +8,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preshuffle.arrays import column, conform, expand, offsets, with_columns
+from preshuffle.arrays import column, conform, with_columns
 from preshuffle.building import blocks, schemas
 from preshuffle.building.assemble import send_spans
-from preshuffle.building.blocks import BlockList, NumberedBlock, Totals
+from preshuffle.building.blocks import BlockList
 from preshuffle.building.job import Job
-from preshuffle.formats import order, provenance
+from preshuffle.formats import provenance
 from preshuffle.formats.documents import count_dropped, drop, is_kept
-from preshuffle.planning import crowds, selection, shuffling
+from preshuffle.planning import selection, shuffling
 from preshuffle.planning.plan import Extent, Plan, lay_out, make_plan, place_spans
-from preshuffle.planning.schedule import Schedule, Selection, Stream, count_selection, make_schedule
+from preshuffle.planning.schedule import Schedule, Selection, Stream, make_schedule
 from preshuffle.running.counts import Counts
 from preshuffle.running.datasets import stage, staged
 from preshuffle.running.exchange import Keyed, Sender
-from preshuffle.running.run import GROUP_BYTES, Progress
+from preshuffle.running.run import Progress
 
 # The key of a stream's partition is the stream's number times this, plus the partition.
 _STREAM_KEYS = 2**32
-# What numbering and selecting add to a row of the index.
-_ADDED_BYTES = 33
 
 
 @dataclass(frozen=True)
@@ -38,68 +36,6 @@ class Packed:
 
 def number_blocks(job: Job, receipts: Iterable[Any]) -> Iterator[Any]:
     return blocks.list_blocks(job, receipts, ordered=not job.settings.shuffles_documents)
-
-
-def route_index(job: Job, numbered: NumberedBlock) -> Iterator[Any]:
-    """Sends a block's records to the partitions of their content hashes."""
-    index = _numbered_index(job, numbered)
-    rows, sizes = crowds.stand_ins(index, numbered.totals.blocks)
-    routed = conform(schemas.ROUTED, index.take(rows) if sizes.any() else index, crowd=sizes)
-    keys = order.ranges(column(routed, "hash_high"), _hash_partitions(job, numbered.totals))
-    yield Keyed(routed, keys, Sender(numbered.number, numbered.totals.blocks))
-    yield Progress("plan", done=len(index))
-
-
-def _hash_partitions(job: Job, totals: Totals) -> int:
-    return job.partitions(totals.records, totals.index_bytes + _ADDED_BYTES * totals.records)
-
-
-def _numbered_index(job: Job, numbered: NumberedBlock) -> pa.Table:
-    index = blocks.read_index(job, numbered.block)
-    return conform(
-        schemas.NUMBERED,
-        index,
-        document=numbered.first_document + np.arange(len(index)),
-        block=np.full(len(index), numbered.number),
-        start=offsets(column(index, "length"))[:-1],
-    )
-
-
-def select_documents(job: Job, partition: int, index: pa.Table) -> Iterator[Any]:
-    """Numbers the copies of each text. Yields the number of each crowd's first, by its block."""
-    index, sizes = index.combine_chunks(), column(index, "crowd")
-    index = with_columns(index, copy=selection.copy_numbers(index, np.maximum(sizes, 1)))
-    if sizes.any():
-        firsts = index.select(["block", "document", "copy"]).filter(sizes > 0)
-        for row in firsts.to_pylist():
-            yield row["block"], (row["document"], row["copy"])
-        index = index.filter(sizes == 0)
-    yield from _select(job, partition, index)
-
-
-def select_crowds(
-    job: Job, of_block: tuple[int, Iterable[tuple[int, int]]], listed: BlockList
-) -> Iterator[Any]:
-    """Makes a block's crowds partitions of their own, numbered after those of the hashes."""
-    block, first_copies = of_block[0], dict(of_block[1])
-    index = _numbered_index(job, listed.blocks[block])
-    rows, sizes = crowds.find_crowds(index, listed.totals.blocks)
-    index, (crowd, rank) = index.take(rows), expand(sizes)
-    firsts = np.array([first_copies[n] for n in column(index, "document")[rank == 0].tolist()])
-    index = with_columns(index, copy=(firsts[crowd] + rank) * is_kept(index))
-    first = _hash_partitions(job, listed.totals) + block
-    rows_each = max(1, len(index) * GROUP_BYTES // (index.nbytes + len(index)))
-    for number, start in enumerate(range(0, len(index), rows_each)):
-        partition = first + number * listed.totals.blocks
-        yield from _select(job, partition, index.slice(start, rows_each))
-
-
-def _select(job: Job, partition: int, index: pa.Table) -> Iterator[Any]:
-    special_tokens = len(job.tokenizer.prefix) + len(job.tokenizer.suffix)
-    index = selection.select(index, job.settings, special_tokens)
-    yield Keyed(conform(schemas.SELECTED, index), np.full(len(index), partition))
-    yield count_selection(index, job.settings)
-    yield Progress("plan", done=len(index))
 
 
 def schedule_streams(job: Job, selections: Iterable[Selection], listed: BlockList) -> Iterator[Any]:

@@ -120,7 +120,7 @@ def list_blocks(job: TokenJob, receipts: Iterable[Any], ordered: bool = True) ->
     ]:
         if path and counts.records_read and not found:
             raise DataError(f"no record has the field {path!r}; check {flag}")
-    yield Progress("plan", found=3 * firsts[-1])
+    yield Progress(job.index_stage, found=3 * firsts[-1])
     totals = Totals(len(stored), firsts[-1], sum(each.block.index_bytes for each in stored))
     numbered = [NumberedBlock(each.block, n, firsts[n], totals) for n, each in enumerate(stored)]
     yield BlockList(numbered, totals)

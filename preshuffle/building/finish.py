@@ -13,7 +13,7 @@ from preshuffle.building.settings import DATA_GROUPS
 from preshuffle.building.write import WrittenChunk
 from preshuffle.formats.hashing import add_hashes
 from preshuffle.formats.journal import Journal
-from preshuffle.formats.layout import TOKENIZER_FOLDER, Layout
+from preshuffle.formats.layout import TOKENIZER_CONFIG, TOKENIZER_FOLDER, Layout
 from preshuffle.formats.manifest import (
     Accounts,
     InputFile,
@@ -63,12 +63,14 @@ def _draw_up(job: Job, reports: Sequence[Any], schedule: Schedule, plan: Plan) -
     }
     with stage(job, path := f"{TOKENIZER_FOLDER}/{job.tokenizer.file}") as tokenizer:
         tokenizer.write(storage.read(job.tokenizer_url))
+    with stage(job, TOKENIZER_CONFIG) as config:
+        config.write(job.tokenizer.config())
     tasks, checksums = read_tasks(job), shard_checksums(job, reports)
     # A pipeline of the user's own need not read the input that the settings name.
     unread = [shard.name for number, shard in enumerate(tasks.shards) if number not in checksums]
     return stage_dataset(
         job,
-        [*reports, staged(path, tokenizer)],
+        [*reports, staged(path, tokenizer), staged(TOKENIZER_CONFIG, config)],
         epochs,
         [(shard, checksums[n]) for n, shard in enumerate(tasks.shards) if n in checksums],
         accounts=Accounts(

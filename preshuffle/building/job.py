@@ -10,9 +10,10 @@ from preshuffle.building.settings import Settings, TextSettings, TokenSettings
 from preshuffle.filtering.filters import Filters, load_filters
 from preshuffle.formats.layout import token_type
 from preshuffle.formats.manifest import TokenizerSpec
+from preshuffle.planning.settings import SelectionSettings
 from preshuffle.reading.records import RECORD_WEIGHT
 from preshuffle.reading.settings import LabelSettings
-from preshuffle.running.run import GROUP_BYTES, Run
+from preshuffle.running.run import GROUP_BYTES, Run, Stage
 
 # Rows of numbers alone take up to 66 bytes.
 GROUP_ROWS = GROUP_BYTES // 72
@@ -67,6 +68,22 @@ class TokenJob(TextJob):
     def token_type(self) -> np.dtype[Any]:
         return token_type(self.tokenizer.highest_id)
 
+    @property
+    def selection(self) -> SelectionSettings:
+        assert isinstance(self.settings, SelectionSettings)
+        return self.settings
+
+    @property
+    def index_stage(self) -> Stage:
+        """What the work on the index is shown as."""
+        return "plan" if isinstance(self.settings, Settings) else "select"
+
+    def partitions(self, rows: int, size: int = 0) -> int:
+        """Chooses in how many pieces to handle a table of documents or spans, of `size` bytes."""
+        needed = max(-(-rows // (2**18 if self.local else GROUP_ROWS)), -(-size // GROUP_BYTES))
+        enough_to_share = min(self.workers, 1 + rows // 2**14)
+        return getattr(self.settings, "partitions", None) or max(enough_to_share, needed)
+
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetRun(Run):
@@ -87,12 +104,6 @@ class Job(TokenJob, DatasetRun):
     settings: Settings
     # Of what the filters took from files: evaluation texts, the code of a user's function.
     filters_checksum: str
-
-    def partitions(self, rows: int, size: int = 0) -> int:
-        """Chooses in how many pieces to handle a table of documents or spans, of `size` bytes."""
-        needed = max(-(-rows // (2**18 if self.local else GROUP_ROWS)), -(-size // GROUP_BYTES))
-        enough_to_share = min(self.workers, 1 + rows // 2**14)
-        return self.settings.partitions or max(enough_to_share, needed)
 
 
 _NO_LABELS = LabelSettings()

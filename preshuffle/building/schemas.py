@@ -21,6 +21,7 @@ _COLUMNS = {
     "document": pa.int64(),
     "block": pa.int64(),
     "start": pa.int64(),
+    "kept": pa.bool_(),
     "held_out": pa.bool_(),
     # How many records this one stands for, or 0 if it is not the first of a crowd.
     "crowd": pa.int64(),
@@ -50,6 +51,8 @@ INDEX = _schema("hash_high hash_low length file line source id dropped detail")
 NUMBERED = pa.schema([*INDEX, *_schema("document block start")])
 ROUTED = pa.schema([*NUMBERED, *_schema("crowd")])
 SELECTED = pa.schema([*NUMBERED, *_schema("copy held_out")])
+# What `tokenize` sends back to a block.
+VERDICTS = _schema("document kept held_out")
 # A row for each pass of each document in a stream.
 KEYED = _schema("hash_high hash_low copy length document block start source_number key")
 PIECES = _schema("document source_number block start offset length stream_position")

@@ -101,11 +101,22 @@ def _paragraphs(manifest: Manifest) -> Iterator[str]:
         ),
     )
     yield "## Use"
-    lines = ["from datasets import load_dataset", ""]
-    lines.append("rows = load_dataset(path)  # uid, batch_idx, token_ids")
+    yield "To train in the stored order, with Hugging Face's Trainer:"
+    yield _python(
+        "from preshuffle.hf import trainer_inputs",
+        "",
+        "trainer = transformers.Trainer(model=model, **trainer_inputs(path, args))",
+    )
+    yield "For a loop of your own, use `preshuffle.torch.build_dataloader(path)`. To look at rows:"
+    lines = ["rows = load_dataset(path)  # uid, batch_idx, token_ids"]
     if manifest.has(DETOKENIZED_FOLDER):
         lines.append('texts = load_dataset(path, "detokenized")  # uid, batch_idx, text')
-    yield "\n".join(["```python", *lines, "```"])
+    yield _python("from datasets import load_dataset", "", *lines)
+    yield (
+        "**Do not give these `rows` to a trainer that shuffles, as Trainer does by default.** "
+        "Steps would no longer match `batch_idx`, and what `preshuffle trace` and `preshuffle "
+        "find` say of a checkpoint would be false."
+    )
     if manifest.has(DOCUMENTS_FOLDER):
         yield (
             "`documents/` says what became of every input record, and `spans/` which document "
@@ -149,6 +160,10 @@ def settings(manifest: Manifest) -> Iterator[tuple[str, str]]:
             plain = isinstance(value, str) and value.isprintable() and value == value.strip()
             shown = value if plain else msgspec.json.encode(value).decode()
             yield f"--{name.replace('_', '-')}", shown
+
+
+def _python(*lines: str) -> str:
+    return "\n".join(["```python", *lines, "```"])
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -15,6 +15,7 @@ SPLITS: tuple[Split, ...] = ("train", "validation")
 FOLDERS: dict[Split, str] = {"train": "data", "validation": "validation"}
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER, DOCUMENTS_FOLDER, SPANS_FOLDER = "tokenizer", "documents", "spans"
+TOKENIZER_CONFIG = f"{TOKENIZER_FOLDER}/tokenizer_config.json"
 DETOKENIZED_FOLDER = "detokenized"
 INDEX_MAPS_FOLDER = "idxmaps-npy"
 # Hidden, so that no reader of the dataset takes scratch files for data.
@@ -31,7 +32,8 @@ OWN_PATH = {
 # The path of any file that a manifest can list.
 DATASET_PATH = re.compile(
     r"(?:(?:data|detokenized)/train-|(?:validation|detokenized)/validation-|documents/|spans/[tv])"
-    r"[0-9]{6,20}\.parquet|tokenizer/tokenizer\.(?:json|model)|idxmaps-npy/[^/\0]+_idx\.npy"
+    r"[0-9]{6,20}\.parquet|tokenizer/tokenizer(?:\.json|\.model|_config\.json)"
+    r"|idxmaps-npy/[^/\0]+_idx\.npy"
 )
 PUBLISHED_PATHS = f"{DATASET_PATH.pattern}|{re.escape(MANIFEST)}"
 TEXT_SCHEMA = pa.schema({"uid": pa.int64(), "batch_idx": pa.int64(), "text": pa.string()})

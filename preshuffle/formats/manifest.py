@@ -59,6 +59,16 @@ class TokenizerSpec(msgspec.Struct, frozen=True):
     special_ids: tuple[TokenId, ...]
     token_texts: tuple[tuple[TokenId, str], ...] = ()
     """How each id of `prefix` and `suffix` is spelled."""
+    named_tokens: tuple[tuple[str, str], ...] = ()
+    """The special tokens for tokenizer_config.json, such as ("eos_token", "</s>")."""
+
+    def config(self) -> bytes:
+        """Returns tokenizer_config.json. Its class is the one that runs the file as it is."""
+        kind = (
+            "SentencePieceBackend" if self.file == SENTENCEPIECE_FILE else "PreTrainedTokenizerFast"
+        )
+        fields = {"tokenizer_class": kind, **dict(self.named_tokens)}
+        return msgspec.json.format(msgspec.json.encode(fields)) + b"\n"
 
 
 class InputFile(msgspec.Struct, frozen=True, kw_only=True):
@@ -285,6 +295,7 @@ def _check_files(manifest: Manifest) -> Iterator[str]:
         expected |= {chunk.text_path for chunk in chunks}
     if spec := manifest.tokenizer:
         expected.add(path := f"{names.TOKENIZER_FOLDER}/{spec.file}")
+        expected |= listed.keys() & {names.TOKENIZER_CONFIG}  # The first release wrote none.
         if path in listed and listed[path].checksum != spec.hash:
             yield f"it gives {path} two checksums"
         if manifest.has(names.SPANS_FOLDER) != manifest.has(names.DOCUMENTS_FOLDER):

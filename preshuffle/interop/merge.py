@@ -22,7 +22,8 @@ from preshuffle.formats.megatron import (
     with_suffix,
     write_index,
 )
-from preshuffle.interop.settings import MergeSettings, pair_output
+from preshuffle.interop.settings import VALIDATION_ENDING, MergeSettings, pair_output
+from preshuffle.messages import warn
 from preshuffle.running.output import lock, publish, refuse_existing
 from preshuffle.running.run import begin, new_run, tidy
 
@@ -88,9 +89,13 @@ def concatenate(pairs: Sequence[CheckedPair], output: str, impl: Impl = "mmap") 
     counts = sum(pair.sequences for pair in pairs), sum(pair.documents for pair in pairs)
     with storage.open_write(f"{output}.idx") as file:
         write_index(file, first.dtype, _lengths(pairs), _documents(pairs), *counts, impl)
-    with storage.open_write(f"{output}.bin") as file:
+    concatenate_tokens(pairs, f"{output}.bin")
+
+
+def concatenate_tokens(pairs: Sequence[CheckedPair], url: str) -> None:
+    with storage.open_write(url) as file:
         for pair in pairs:
-            _append(pair, file, storage.is_local(output))
+            _append(pair, file, storage.is_local(url))
 
 
 def _find_pairs(given: str, output: str) -> list[str]:
@@ -111,6 +116,11 @@ def _find_pairs(given: str, output: str) -> list[str]:
             )
         return [prefix]
     if within:
+        held_out = [each for each in within if each.endswith(VALIDATION_ENDING)]
+        if 0 < len(held_out) < len(within):
+            warn(
+                f"{storage.shown(held_out[0])} is held out by its name, but is merged like the rest"
+            )
         return within
     if named:
         raise UsageError(f"--input {storage.shown(given)} is the output; choose another prefix")

@@ -11,6 +11,8 @@ from preshuffle.options import Group, borrowed, option
 from preshuffle.running.output import Output
 
 Impl = Literal["mmap", "lazy"]
+# What `tokenize` adds to the prefix for the documents that it holds out.
+VALIDATION_ENDING = "_validation"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,12 +44,17 @@ class MergeSettings(PrefixSettings):
             raise UsageError("--input is required: name a folder of .bin/.idx pairs")
 
 
+def names_folder(url: str) -> bool:
+    """Whether the spelling alone shows that it is a folder or a bucket."""
+    return url.rpartition("/")[2] in ("", ".", "..") or bool(re.fullmatch(r"\w+://[^/]*", url))
+
+
 def pair_output(given: str, flag: str = "--output-prefix") -> Output:
     """Returns the pairs, and any vocabulary, whose names start with a prefix."""
     if not given:
         raise UsageError(f"{flag} is required: say where to write")
     prefix = re.sub(r"\.(bin|idx)$", "", given)
-    if prefix.rpartition("/")[2] in ("", ".", "..") or re.fullmatch(r"\w+://[^/]*", prefix):
+    if names_folder(prefix):
         example = storage.shown(storage.join(prefix, "corpus"))
         raise UsageError(
             f"{flag} {storage.shown(given)} is a folder; give a name such as {example}"

@@ -1,17 +1,19 @@
 """Turns rows into a model's inputs. A row's result does not depend on the rows beside it."""
 
+from typing import Any
+
 import numpy as np
-from numpy.typing import NDArray
 
 from preshuffle.arrays import Ints
 from preshuffle.errors import UsageError
 from preshuffle.formats.order import keyed, mix, salt
+from preshuffle.loading.boundaries import Boundaries, Flags, bounds_of, positions
 from preshuffle.loading.dataset import Dataset
 from preshuffle.loading.rows import Rows, pooled
 from preshuffle.loading.settings import BatchSettings
 
-Batch = dict[str, Ints]
-Flags = NDArray[np.bool_]
+# Arrays, and with `isolate_documents` a few plain values.
+Batch = dict[str, Any]
 
 IGNORED = -100
 
@@ -22,26 +24,22 @@ class Collator:
         manifest = dataset.manifest
         tokenizer = manifest.tokenizer if manifest else None
         self._pad_id = dataset.pad_id if settings.pad_id is None else settings.pad_id
-        self._last_id, self._first_id = settings.eos_id, None
+        self._boundaries = Boundaries.of(manifest, settings.eos_id)
         self._mask_id, self._vocab_size = settings.mask_id, settings.vocab_size
         special = [settings.pad_id, settings.eos_id, settings.mask_id]
-        self._row_is_document = bool(manifest and manifest.settings.get("packing") == "truncate")
         if manifest and self._vocab_size is None:
             self._vocab_size = manifest.splits[dataset.split].layout.highest_id + 1
         if tokenizer:
             special += [*tokenizer.special_ids, *tokenizer.prefix, *tokenizer.suffix]
             self._mask_id = tokenizer.mask_id if self._mask_id is None else self._mask_id
-            if self._last_id is None and tokenizer.suffix:
-                self._last_id = tokenizer.suffix[-1]
-            elif self._last_id is None and tokenizer.prefix:
-                self._first_id = tokenizer.prefix[0]
         self._special_ids = sorted({each for each in special if each is not None})
         self._check(dataset)
 
     def _check(self, dataset: Dataset) -> None:
-        settings = self._settings
-        marked = self._row_is_document or (self._last_id, self._first_id) != (None, None)
-        if (settings.position_ids or settings.document_ids) and not marked:
+        settings, boundaries = self._settings, self._boundaries
+        if ((settings.position_ids or settings.document_ids) and not boundaries.marked) or (
+            settings.isolates and not boundaries.all_marked
+        ):
             raise UsageError(f"{dataset} names no token that ends a document; give eos_id")
         if settings.mlm and self._mask_id is None:
             raise UsageError(f"mlm needs a mask token, and {dataset} names none; give mask_id")
@@ -52,34 +50,37 @@ class Collator:
 
     def collate(self, rows: Rows, numbers: Ints, longest: int, epoch: int) -> Batch:
         """Pads `rows` to hold `longest` tokens. Their `numbers` and the epoch seed the masking."""
-        settings = self._settings
-        width = -(-longest // settings.pad_to_multiple_of) * settings.pad_to_multiple_of
+        settings, spare = self._settings, int(self._settings.shift_labels)
+        multiple = settings.pad_to_multiple_of
+        width = -(-max(1, longest - spare) // multiple) * multiple + spare
         ids = rows.padded(width, self._pad_id, np.int64)
         # From the lengths, never the ids: the padding id is often also the EOS.
         filled = rows.filled(width)
-        batch = {"input_ids": ids, "attention_mask": pooled(len(rows), width, np.int64)}
-        batch["attention_mask"][:] = filled
-        if settings.position_ids or settings.document_ids:
-            starts = self._document_starts(ids)
-            if settings.position_ids:
-                batch["position_ids"] = np.where(filled, _positions(starts), 0)
+        batch = {"input_ids": ids}
+        if not settings.isolates:
+            batch["attention_mask"] = pooled(len(rows), width, np.int64)
+            batch["attention_mask"][:] = filled
+        if settings.position_ids or settings.document_ids or settings.isolates:
+            starts = self._boundaries.starts(ids)
+            if settings.isolates:
+                # With no mask, a row's padding is kept apart as if it were one more document.
+                starts[:, 1:] = np.where(filled[:, 1:], starts[:, 1:], filled[:, :-1])
+                batch["position_ids"] = positions(starts)
+            elif settings.position_ids:
+                batch["position_ids"] = np.where(filled, positions(starts), 0)
             if settings.document_ids:
                 batch["document_ids"] = np.where(filled, starts.cumsum(axis=1) - 1, -1)
         if settings.mlm:
             batch["labels"] = self._mask(ids, filled, numbers, epoch)
         else:
             batch["labels"] = rows.padded(width, IGNORED, np.int64)
-        return batch
-
-    def _document_starts(self, ids: Ints) -> Flags:
-        starts = np.ones(ids.shape, bool)
-        if self._row_is_document:
-            starts[:, 1:] = False
-        elif self._last_id is None:
-            starts[:, 1:] = ids[:, 1:] == self._first_id
-        else:
-            starts[:, 1:] = ids[:, :-1] == self._last_id
-        return starts
+        if settings.isolates:
+            batch["labels"][starts] = IGNORED
+        if settings.shift_labels:
+            batch, filled = _shifted(batch), filled[:, :-1]
+        if settings.flatten:
+            batch = _flattened(batch, filled)
+        return _isolated(batch) if settings.isolates else batch
 
     def _mask(self, ids: Ints, filled: Flags, numbers: Ints, epoch: int) -> Ints:
         """Masks `ids` in place, and returns the labels.
@@ -99,8 +100,26 @@ class Collator:
         return labels
 
 
-def _positions(starts: Flags) -> Ints:
-    """Counts from each start: [1, 0, 0, 1, 0] gives [0, 1, 2, 0, 1]."""
-    columns = np.arange(starts.shape[1])
-    positions: Ints = columns - np.maximum.accumulate(starts * columns, axis=1)
-    return positions
+def _shifted(batch: Batch) -> Batch:
+    """Makes the last column a label only."""
+    inputs = {name: values[:, :-1].copy() for name, values in batch.items()}
+    return inputs | {"shift_labels": batch["labels"][:, 1:].copy()}
+
+
+def _flattened(batch: Batch, filled: Flags) -> Batch:
+    """Joins the rows without their padding. A model cannot take a batch of no tokens."""
+    if filled.all() or not filled.any():
+        return {name: values.reshape(1, -1) for name, values in batch.items()}
+    return {name: values[filled][None] for name, values in batch.items()}
+
+
+def _isolated(batch: Batch) -> Batch:
+    """Adds what else transformers needs to keep attention within each document.
+
+    Its masks follow `position_ids` only if there is neither an `attention_mask` nor a cache. Its
+    flash attention follows them only in a batch of one row, and otherwise needs the bounds.
+    """
+    bounds = bounds_of(batch["position_ids"] == 0).astype(np.int32)
+    longest = int(np.diff(bounds).max())
+    lengths = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds.copy()}
+    return batch | lengths | {"max_length_q": longest, "max_length_k": longest, "use_cache": False}

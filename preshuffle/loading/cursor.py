@@ -1,5 +1,6 @@
 """How far training has come: the loader's only state."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -7,6 +8,7 @@ import msgspec
 
 from preshuffle.errors import UsageError
 from preshuffle.loading.feed import Feed, Position
+from preshuffle.loading.settings import at_least
 
 T = TypeVar("T")
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -24,7 +26,8 @@ class _State(msgspec.Struct, frozen=True):
 class Cursor:
     """Iterates over the steps left in the epoch, and moves only as batches are handed over.
 
-    Workers run ahead of the training loop, so their progress must not count.
+    Workers run ahead of the training loop, so their progress must not count. A step counts once
+    all its micro-batches are handed over.
     """
 
     def __init__(self, feed: Feed) -> None:
@@ -33,11 +36,22 @@ class Cursor:
         self._loop = 0
 
     def __len__(self) -> int:
-        return len(self._feed.step_rows(0))
+        return len(self._feed.step_rows(0)) * self._feed.parts
 
     def __iter__(self) -> Iterator[Position]:
-        epoch = self.position.epoch
-        return (Position(epoch, row) for row in self._feed.step_rows(self.position.row))
+        epoch, rows = self.position.epoch, self._feed.step_rows(self.position.row)
+        return (Position(epoch, row, part) for row in rows for part in range(self._feed.parts))
+
+    def seek(self, step: int) -> None:
+        """Moves to where a run stands after `step` steps, of any number of epochs."""
+        dataset, rows = self._feed.dataset, self._feed.step_rows(0)
+        # A bare folder may begin later in the run.
+        first, within = divmod(dataset.first_batch * dataset.batch_size, rows.step)
+        if within:
+            raise UsageError(f"{dataset} begins within a step of {rows.step} rows; drop start_step")
+        at_least(first, start_step=step)
+        epoch, rank = divmod(int(step) - first, len(rows))
+        self._move(epoch, rows[rank])
 
     def follow(self, batches: Iterable[T]) -> Iterator[T]:
         """Yields `batches`, which are those of this cursor's steps, and moves past each."""
@@ -46,10 +60,13 @@ class Cursor:
 
     def _follow(self, batches: Iterator[T], loop: int) -> Iterator[T]:
         # Checked before a batch is taken: persistent workers serve old and new loops alike.
+        parts = itertools.cycle(reversed(range(self._feed.parts)))
+        size = self._feed.order.global_batch_size
         while loop == self._loop:
             if (batch := next(batches, None)) is None:
                 return
-            self._move(self.position.epoch, self.position.row + self._feed.order.global_batch_size)
+            if next(parts) == 0:
+                self._move(self.position.epoch, self.position.row + size)
             yield batch
         raise UsageError(
             "the loader was iterated anew or given a state during this loop; "

@@ -1,5 +1,7 @@
 """`preshuffle.Dataset`: any batch or row of a dataset, by its number."""
 
+import copy
+import itertools
 import operator
 import os
 from collections.abc import Iterator
@@ -23,7 +25,8 @@ class Dataset:
     """One split of a dataset, or a bare folder: chunks that have no manifest.
 
     Reading a batch fetches that batch alone and checks its checksum. The arrays returned are the
-    caller's to change. A Dataset can be pickled, and shared by threads.
+    caller's to change. A Dataset can be pickled, and shared by threads. It is also a sequence of
+    rows: `dataset[uid]` is `dataset.row(uid)`.
 
     Args:
         path_or_url: The dataset's folder.
@@ -60,6 +63,11 @@ class Dataset:
         fetcher = Fetcher(cache=cache, retries=retries, timeout=timeout)
         url = storage.absolute(os.fspath(path_or_url))
         self.manifest: Manifest | None = fetcher.attempt(url, lambda: find_manifest(url))
+        self._url, self._fetcher = url, fetcher
+        self._open(split)
+
+    def _open(self, split: Split) -> None:
+        url, fetcher = self._url, self._fetcher
         if self.manifest is None:
             found = catalog.from_bare_folder(url, split, fetcher)
         else:
@@ -77,6 +85,16 @@ class Dataset:
     def __repr__(self) -> str:
         shape = f"{self.num_batches:,} batches of {self.batch_size:,} rows"
         return f"<Dataset {self._reader.name}, {self.split}: {shape}>"
+
+    def __len__(self) -> int:
+        return self.num_rows
+
+    def __getitem__(self, uid: int) -> Tokens:
+        return self.row(uid)
+
+    def __iter__(self) -> Iterator[Tokens]:
+        held = range(self.first_batch, self.first_batch + self.num_batches)
+        return itertools.chain.from_iterable(map(self.rows, held))
 
     def batch(self, i: int) -> Tokens:
         """Returns batch `i`, a line per row, in the stored integer type.
@@ -125,6 +143,13 @@ class Dataset:
     def _batch(self, i: int) -> Rows:
         held = range(self.first_batch, self.first_batch + self.num_batches)
         return self._reader.batch(index_in(held, i, "batch", self._reader.name))
+
+
+def other_split(dataset: Dataset, split: Split) -> Dataset:
+    """Opens another split of the same dataset, with the same cache and time limits."""
+    other = copy.copy(dataset)
+    other._open(split)
+    return other
 
 
 def index_in(held: range, number: int, what: str, place: str) -> int:

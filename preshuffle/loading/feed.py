@@ -8,16 +8,20 @@ from preshuffle.errors import UsageError
 from preshuffle.formats.order import permute, salt
 from preshuffle.loading.collating import Batch, Collator
 from preshuffle.loading.dataset import Dataset
-from preshuffle.loading.reader import ReadAhead
+from preshuffle.loading.reader import ReadAhead, Recent
 from preshuffle.loading.rows import Rows
-from preshuffle.loading.settings import BatchSettings, OrderSettings, RankSettings
+from preshuffle.loading.settings import BatchSettings, OrderSettings, RankSettings, accumulation
 
 
 class Position(msgspec.Struct, frozen=True):
-    """The global batch that begins after `row` rows of the epoch, counted over all ranks."""
+    """The global batch that begins after `row` rows of the epoch, counted over all ranks.
+
+    `part` is the number of a micro-batch within it.
+    """
 
     epoch: int
     row: int
+    part: int = 0
 
 
 class Feed:
@@ -32,7 +36,10 @@ class Feed:
                 f"global_batch_size is {size}; give a multiple of the world size, {run.world_size}"
             )
         self.dataset, self.order, self._run = dataset, order, run
+        micro_batch_size = run.micro_batch_size or size // run.world_size
+        self.parts = accumulation(size, run.world_size, micro_batch_size, "micro_batch_size")
         self._collator = Collator(dataset, batch)
+        self._last: Recent[tuple[int, int], tuple[Rows, Ints, int]] = Recent(1)
         self._ahead = ReadAhead(dataset._reader)
         layout = dataset.manifest.splits[dataset.split].layout if dataset.manifest else None
         self._row_length = layout.row_length if layout and not layout.short_rows else None
@@ -46,21 +53,29 @@ class Feed:
         return range(start, self.dataset.num_rows - (size - 1) * self.order.drop_last, size)
 
     def __getitem__(self, step: Position) -> Batch:
+        rows, places, longest = self._last.get((step.epoch, step.row), lambda: self._read(step))
+        part = share(len(places), step.part, self.parts)
+        if part.start == part.stop:
+            # A rank that sat out the last step would leave the others waiting for its gradients.
+            rows, places = Rows(np.zeros(0, np.int64), np.zeros(1, np.int64)), np.zeros(1, np.int64)
+        else:
+            rows, places = rows.cut(part.start, part.stop), places[part]
+        return self._collator.collate(rows, places, longest, step.epoch)
+
+    def _read(self, step: Position) -> tuple[Rows, Ints, int]:
+        """Returns this rank's rows of a step, their places, and the longest row of any rank."""
         run, size = self._run, self.dataset.batch_size
         places, own = self._places(step)
-        # Workers take the steps in turn.
-        stride = max(1, run.num_workers)
+        # Workers take the micro-batches in turn.
+        stride = max(1, run.num_workers // self.parts)
         coming = self.step_rows(step.row)[stride::stride][: run.read_ahead]
         later = [np.unique(self._places(Position(step.epoch, row))[0] // size) for row in coming]
         numbers, which = np.unique(places // size, return_inverse=True)
         stored = self._ahead.read(numbers.tolist(), (n for each in later for n in each.tolist()))
         longest = self._row_length or _longest(stored, which, places % size)
         if own.start == own.stop:
-            # A rank that sat out the last step would leave the others waiting for its gradients.
-            padding = Rows(np.zeros(0, np.int64), np.zeros(1, np.int64))
-            return self._collator.collate(padding, np.zeros(1, np.int64), longest, step.epoch)
-        rows = _pick(stored, which[own], places[own] % size)
-        return self._collator.collate(rows, places[own], longest, step.epoch)
+            return Rows(np.zeros(0, np.int64), np.zeros(0, np.int64)), places[own], longest
+        return Rows.pick(stored, which[own], places[own] % size), places[own], longest
 
     def _places(self, step: Position) -> tuple[Ints, slice]:
         """Returns the places of the rows to read, and which of those are this rank's.
@@ -81,12 +96,6 @@ class Feed:
 def _longest(stored: list[Rows], which: Ints, within: Ints) -> int:
     firsts = offsets(np.array([len(rows) for rows in stored]))
     return int(np.concatenate([rows.lengths for rows in stored])[firsts[which] + within].max())
-
-
-def _pick(stored: list[Rows], which: Ints, within: Ints) -> Rows:
-    """Returns row `within[i]` of `stored[which[i]]` for each i, copying no other rows."""
-    grouped = Rows.join([stored[n].take(within[which == n]) for n in np.unique(which).tolist()])
-    return grouped.take(np.argsort(np.argsort(which, kind="stable")))
 
 
 def reshuffled(turns: Ints, rows: int, batch_size: int, window: int, seed: int, epoch: int) -> Ints:

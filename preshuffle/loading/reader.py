@@ -25,7 +25,7 @@ _FOOTERS_KEPT, _GROUPS_KEPT = 32, 2
 _THREADS = 4
 
 
-class _Recent(Generic[K, V]):
+class Recent(Generic[K, V]):
     """The values made last. Threads that want the same one make it once; a copy starts empty."""
 
     def __init__(self, size: int) -> None:
@@ -33,7 +33,7 @@ class _Recent(Generic[K, V]):
         self._reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Recent, (self._size,)
+        return Recent, (self._size,)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
@@ -58,8 +58,8 @@ class RowReader:
 
     def __init__(self, name: str, catalog: Catalog, fetcher: Fetcher) -> None:
         self.name, self.catalog, self._fetcher = name, catalog, fetcher
-        self._chunks: _Recent[int, OpenChunk] = _Recent(_FOOTERS_KEPT)
-        self._groups: _Recent[tuple[int, int], Rows] = _Recent(_GROUPS_KEPT)
+        self._chunks: Recent[int, OpenChunk] = Recent(_FOOTERS_KEPT)
+        self._groups: Recent[tuple[int, int], Rows] = Recent(_GROUPS_KEPT)
 
     def batch(self, number: int) -> Rows:
         size = self.catalog.batch_size

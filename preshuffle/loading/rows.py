@@ -24,6 +24,12 @@ class Rows(msgspec.Struct, frozen=True):
             np.concatenate([piece.lengths for piece in pieces]),
         )
 
+    @classmethod
+    def pick(cls, stored: Sequence["Rows"], which: Ints, within: Ints) -> "Rows":
+        """Returns row `within[i]` of `stored[which[i]]` for each i, copying no other rows."""
+        grouped = cls.join([stored[n].take(within[which == n]) for n in np.unique(which).tolist()])
+        return grouped.take(np.argsort(np.argsort(which, kind="stable")))
+
     def __len__(self) -> int:
         return len(self.lengths)
 

@@ -1,5 +1,7 @@
 """The loader's settings. `preshuffle.torch.build_dataloader` describes each."""
 
+import math
+
 import msgspec
 
 from preshuffle.errors import UsageError
@@ -31,6 +33,9 @@ class BatchSettings(msgspec.Struct, frozen=True, kw_only=True):
     pad_to_multiple_of: int = 1
     position_ids: bool = False
     document_ids: bool = False
+    isolate_documents: bool = False
+    flatten: bool = False
+    shift_labels: bool = False
     mlm: bool = False
     mlm_probability: float = 0.15
     mlm_seed: int = 0
@@ -45,6 +50,15 @@ class BatchSettings(msgspec.Struct, frozen=True, kw_only=True):
         at_least(0, mlm_seed=self.mlm_seed)
         if not 0 <= self.mlm_probability <= 1:
             raise UsageError(f"mlm_probability is {self.mlm_probability!r}; give one from 0 to 1")
+        for name in ("isolate_documents", "flatten", "shift_labels"):
+            if self.mlm and getattr(self, name):
+                raise UsageError(
+                    f"{name} is for models that predict the next token; drop it or mlm"
+                )
+
+    @property
+    def isolates(self) -> bool:
+        return self.isolate_documents or self.flatten
 
 
 class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -54,9 +68,32 @@ class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
     world_size: int = 1
     num_workers: int = 0
     read_ahead: int = 2
+    micro_batch_size: int | None = None
 
     def __post_init__(self) -> None:
-        at_least(1, world_size=self.world_size)
+        at_least(1, world_size=self.world_size, micro_batch_size=self.micro_batch_size)
         at_least(0, rank=self.rank, num_workers=self.num_workers, read_ahead=self.read_ahead)
         if self.rank >= self.world_size:
             raise UsageError(f"rank is {self.rank}; give one below world_size, {self.world_size}")
+
+
+def accumulation(batch_size: int, ranks: int, micro_batch_size: int, name: str) -> int:
+    """Returns how many micro-batches each rank takes in a step. `name` is the size's option."""
+    if batch_size % ranks:
+        raise UsageError(
+            f"a batch of {batch_size:,} rows cannot be shared by {ranks} ranks; run with "
+            f"{_divisors(batch_size)} ranks"
+        )
+    steps, spare = divmod(share := batch_size // ranks, micro_batch_size)
+    if spare:
+        raise UsageError(
+            f"{name} is {micro_batch_size}, which does not divide the {share:,} rows that a rank "
+            f"takes in a step; give {_divisors(share)}"
+        )
+    return steps
+
+
+def _divisors(number: int) -> str:
+    low = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    *smaller, largest = map(str, sorted({*low, *(number // each for each in low)}))
+    return f"{', '.join(smaller)} or {largest}" if smaller else largest

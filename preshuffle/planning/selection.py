@@ -7,10 +7,10 @@ import pyarrow.compute as pc
 from preshuffle.arrays import Ints, column, offsets, run_starts, with_columns
 from preshuffle.formats.documents import drop, is_kept
 from preshuffle.formats.order import keyed, salt
-from preshuffle.planning.settings import RecipeSettings
+from preshuffle.planning.settings import SelectionSettings
 
 
-def select(index: pa.Table, settings: RecipeSettings, special_tokens: int) -> pa.Table:
+def select(index: pa.Table, settings: SelectionSettings, special_tokens: int) -> pa.Table:
     """Takes records with their `copy` number. Drops more, and says whether each is `held_out`."""
     # A document from a .bin need not have the special tokens.
     own_tokens = np.maximum(column(index, "length") - special_tokens, 0)

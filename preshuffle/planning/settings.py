@@ -7,7 +7,7 @@ from typing import Literal
 
 from preshuffle.errors import UsageError
 from preshuffle.formats import LARGEST_BATCH_TOKENS
-from preshuffle.options import Group, option
+from preshuffle.options import Group, given_flags, option
 
 MOST_PASSES = 100_000
 
@@ -80,7 +80,7 @@ class RowSettings(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecipeSettings(RowSettings):
+class SelectionSettings(Group):
     """Selecting and mixing."""
 
     min_doc_tokens: int = option(
@@ -97,6 +97,21 @@ class RecipeSettings(RowSettings):
         minimum=0,
         maximum=1,
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_doc_tokens > (self.max_doc_tokens or math.inf):
+            raise UsageError("--min-doc-tokens is more than --max-doc-tokens")
+
+    @property
+    def selects(self) -> bool:
+        return bool(given_flags(self, SelectionSettings))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeSettings(RowSettings, SelectionSettings):
+    """Selecting and mixing."""
+
     repeat: tuple[str, ...] = option(
         (), "Give a source this many passes in an epoch, such as wiki=2.5.", metavar="NAME=X"
     )
@@ -113,8 +128,6 @@ class RecipeSettings(RowSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.min_doc_tokens > (self.max_doc_tokens or math.inf):
-            raise UsageError("--min-doc-tokens is more than --max-doc-tokens")
         if both := sorted(self.repeats.keys() & self.weights.keys()):
             raise UsageError(f"source {both[0]!r} has both --repeat and --weight; give it one")
         if (total := sum(self.weights.values())) > 1:

@@ -157,7 +157,8 @@ def _small_pieces(rows: pa.Table) -> Iterator[bytes]:
 
 def _park(folder: str, sender: int, data: memoryview) -> None:
     """Appends to this thread's file for the key: there are far fewer threads than senders."""
-    os.makedirs(folder, exist_ok=True)
+    if not os.path.isdir(folder):
+        os.makedirs(folder, exist_ok=True)
     path = os.path.join(folder, f"{os.getpid()}-{threading.get_ident()}")
     with storage.naming_errors(path), open(path, "ab") as file:
         file.write(_HEADER.pack(sender, len(data), xxhash.xxh3_64_intdigest(data)))

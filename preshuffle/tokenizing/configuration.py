@@ -1,7 +1,7 @@
 """What the files beside a tokenizer say, with the precedence that transformers gives them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -38,7 +38,10 @@ class Configuration:
 
     @property
     def role_names(self) -> dict[str, str]:
-        names = {role: _content(self.settings.get(f"{role}_token")) for role in ROLES}
+        return self.names_of(ROLES)
+
+    def names_of(self, roles: Iterable[str]) -> dict[str, str]:
+        names = {role: _content(self.settings.get(f"{role}_token")) for role in roles}
         return {role: name for role, name in names.items() if name}
 
     def special_tokens(self) -> list[AddedToken]:

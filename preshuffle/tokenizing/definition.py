@@ -13,7 +13,7 @@ from preshuffle.tokenizing.cuts import Preprocessing
 from preshuffle.tokenizing.sources import TokenizerFiles
 
 # Older repositories leave these to the defaults of a transformers class.
-_CUSTOMARY = {"pad": ("[PAD]", "<pad>"), "mask": ("[MASK]", "<mask>")}
+_CUSTOMARY = {r: (f"[{r.upper()}]", f"<{r}>") for r in ("pad", "mask", "unk", "cls", "sep")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Definition:
     tokenizer: Tokenizer
     data: bytes
     roles: dict[str, int | None]
-    """The id of the "eos", "bos", "pad" and "mask" token."""
+    """The id of the "eos", "bos", "pad", "mask", "unk", "cls" and "sep" token."""
     special_ids: tuple[int, ...]
 
     def highest_id(self) -> int:
@@ -59,7 +59,9 @@ def define(source: TokenizerFiles) -> Definition:
     _add_configured_tokens(tokenizer, configuration, names)
     added = tokenizer.get_added_tokens_decoder()
     special = {token.content: i for i, token in added.items() if token.special}
-    roles = {role: _role_id(role, names, special, configuration) for role in ROLES}
+    # The other roles only describe tokens that are special already.
+    names = configuration.names_of(_CUSTOMARY) | names
+    roles = {r: _role_id(r, names, special, configuration) for r in (*ROLES, *_CUSTOMARY)}
     data = tokenizer.to_str().encode()
     return Definition(tokenizer, data, roles, tuple(sorted(special.values())))
 

@@ -129,8 +129,24 @@ def _resolve(
         mask_id=definition.roles["mask"],
         special_ids=definition.special_ids,
         token_texts=tuple((i, definition.token(i)) for i in sorted({*prefix, *suffix})),
+        named_tokens=_named_tokens(definition, prefix, suffix),
     )
     return spec, definition.data
+
+
+def _named_tokens(
+    definition: "Definition | SentencePieceModel", prefix: tuple[int, ...], suffix: tuple[int, ...]
+) -> tuple[tuple[str, str], ...]:
+    """A model learns to start and end documents as the dataset does, so those tokens win.
+
+    An ordinary token gets no role, which would change how text is encoded.
+    """
+    special, roles = set(definition.special_ids), dict(definition.roles)
+    for role, ids in ("bos", prefix[:1]), ("eos", suffix[-1:]):
+        if special.intersection(ids):
+            roles[role] = ids[0]
+    named = {role: definition.token(i) for role, i in roles.items() if i is not None}
+    return tuple(sorted((f"{role}_token", token) for role, token in named.items()))
 
 
 def _ids(

@@ -32,9 +32,10 @@ class SentencePieceModel:
 
     @functools.cached_property
     def roles(self) -> dict[str, int | None]:
-        """The id of the "eos", "bos", "pad" and "mask" token."""
+        """The id of the "eos", "bos", "pad", "unk" and "mask" token."""
         model = self._processor
         ids = {"eos": model.eos_id(), "bos": model.bos_id(), "pad": model.pad_id()}
+        ids["unk"] = model.unk_id()
         masks = (i for i in map(self.token_id, ("[MASK]", "<mask>")) if i is not None)
         return {role: i if i >= 0 else None for role, i in ids.items()} | {
             "mask": next(masks, None)

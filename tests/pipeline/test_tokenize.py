@@ -4,14 +4,16 @@ import itertools
 import os
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
+import pipeline
 from preshuffle.formats.megatron import read_index
 from preshuffle.interop.settings import pair_output
 from preshuffle.interop.tokenize.launch import launch_tokenize
 from preshuffle.interop.tokenize.settings import TokenizeSettings
-from tests.corpus import file_bytes, write_shard
+from tests.corpus import file_bytes, write_shard, write_shards
 from tests.launching import launched, run_twice_over
 
 
@@ -195,3 +197,56 @@ def test_refusals(tokenize, shards, tmp_path, flags, message):
     assert status
     assert message in error
     assert not list(tmp_path.glob("out/p*"))
+
+
+SELECTING = {
+    "dedup": "exact",
+    "validation_fraction": 0.2,
+    "min_doc_tokens": 9,
+    "max_doc_tokens": 80,
+}
+
+
+def as_flags(settings):
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+@pytest.mark.parametrize("flags", [(), ("--workers", 2, "--block-size", 0.02)])
+def test_it_selects_the_documents_that_a_build_does(
+    tokenize, settings_for, texts, encode, tmp_path, flags
+):
+    # So many copies of one text travel as a crowd.
+    records = [*texts, "", *texts[::3], *[f"{texts[0]} and nine more words, to be long"] * 1100]
+    write_shards(tmp_path / "in", records)
+    status, output, _ = tokenize(*as_flags(SELECTING), *flags)
+    manifest = pipeline.build(settings_for(output=tmp_path / "built", **SELECTING))
+    fates = pq.read_table(tmp_path / "built/documents").sort_by("document")["split"].to_pylist()
+    for split, name in ("train", "p"), ("validation", "p_validation"):
+        chosen = [text for text, fate in zip(records, fates, strict=True) if fate == split]
+        assert read_pair(tmp_path / "out" / name) == [[encode(text)] for text in chosen] != []
+    counts = manifest.accounts.documents
+    assert status == 0
+    assert f"{counts.kept} kept, {counts.held_out} of them held out" in output
+    assert {"duplicate", "too_few_tokens", "too_many_tokens", "empty_text"} == set(counts.dropped)
+    assert all(f" {n:,} dropped as {reason}" in output for reason, n in counts.dropped.items())
+
+
+def test_selecting_on_a_cluster_that_repeats_steps(tokenize, texts, pythia, tmp_path):
+    write_shards(tmp_path / "in", texts + texts)
+    asked = SELECTING | {"split_sentences": True, "per_shard": True}
+    tokenize(*as_flags(asked))
+    places = {"input": tmp_path / "in", "output_prefix": tmp_path / "cluster/p"}
+    settings = TokenizeSettings(**places, **asked, tokenizer=pythia, block_size=0.01)
+    run_twice_over(launched(launch_tokenize, settings, pair_output(settings.output_prefix)))
+    written = {n: data for n, data in file_bytes(tmp_path / "cluster").items() if n[0] != "."}
+    assert written == file_bytes(tmp_path / "out")
+    assert len(written) == 8
+
+
+def test_held_out_documents_do_not_reach_training_unremarked(cli, tokenize, shards, tmp_path):
+    tokenize("--validation-fraction", 0.5, "--max-docs", 3)
+    assert len(read_pair(tmp_path / "out/p")) == 3
+    assert len(read_pair(tmp_path / "out/p_validation")) > 100
+    merging = cli("merge", "--input", tmp_path / "out", "--output-prefix", tmp_path / "all")
+    assert "p_validation is held out by its name" in merging[2]
+    assert "p_validation.bin is left as it is" in tokenize("--overwrite")[2]

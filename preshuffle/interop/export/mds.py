@@ -5,7 +5,6 @@ columns, and the samples. index.json lists the files.
 """
 
 import json
-import os
 import re
 import struct
 from collections.abc import Iterator
@@ -16,13 +15,13 @@ import xxhash
 
 from preshuffle import storage
 from preshuffle.arrays import offsets
-from preshuffle.errors import DataError, UsageError
+from preshuffle.errors import DataError
 from preshuffle.loading.rows import Rows
-from preshuffle.running.output import Output
 from preshuffle.running.run import Run
 
 _INDEX = "index.json"
 _FILE_NAME = re.compile(r"shard\.[0-9]{5,}\.mds")
+PATHS = f"{re.escape(_INDEX)}|{_FILE_NAME.pattern}"
 _COLUMNS = {
     "column_encodings": ["ndarray:int32"],
     "column_names": ["tokens"],
@@ -36,14 +35,6 @@ _COLUMNS = {
 _DESCRIPTION = json.dumps(_COLUMNS, sort_keys=True).encode()
 # A sample's offset, size, shape code and length.
 _MOST_BYTES_BESIDE_TOKENS = 4 + 4 + 1 + 4
-
-
-def mds_output(given: str) -> Output:
-    folder = storage.absolute(given)
-    if storage.is_local(given) and os.path.isfile(folder):
-        raise UsageError(f"--output {given} is a file; name a folder")
-    paths = f"{re.escape(_INDEX)}|{_FILE_NAME.pattern}"
-    return Output(url=folder, folder=folder, hidden_name=f".{_INDEX}.preshuffle", paths=paths)
 
 
 def rows_within(size: int, row_bytes: int) -> int:

@@ -12,11 +12,15 @@ from preshuffle.options import Group, borrowed, option
 class ExportSettings(Group):
     """Export."""
 
-    format: Literal["megatron", "mds"] | None = option(
-        None, "A Megatron .bin/.idx pair, or a folder for Mosaic's streaming library."
+    format: Literal["megatron", "mds", "nanotron", "raw"] | None = option(
+        None,
+        "A Megatron .bin/.idx pair, a folder for Mosaic's streaming library, a folder of .ds files "
+        "for nanotron, or one array with no header, as OLMo-core and nanoGPT read.",
     )
     output: str = option(
-        "", "For megatron, the prefix of X.bin and X.idx. For mds, a folder.", metavar="X"
+        "",
+        "For megatron, the prefix of X.bin and X.idx. For raw, a file. For the others, a folder.",
+        metavar="X",
     )
     split: Literal["train", "validation"] = option("train", "The split to export.")
     overwrite: bool = borrowed(OutputSettings, "overwrite")
@@ -24,13 +28,14 @@ class ExportSettings(Group):
         RunSettings,
         "part_size",
         default=64.0,
-        help="MiB of rows that a worker encodes at once. For mds, the largest size of a file.",
+        help="MiB of rows that a worker encodes at once. For mds and nanotron, the largest size "
+        "of a file.",
     )
     workers: int | None = borrowed(RunSettings, "workers")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.format is None:
-            raise UsageError("--format is required: choose megatron or mds")
+            raise UsageError("--format is required: choose megatron, mds, nanotron or raw")
         if not self.output:
             raise UsageError("--output is required: say where to write")

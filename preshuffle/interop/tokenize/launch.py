@@ -12,8 +12,10 @@ from preshuffle.building.job import TokenJob
 from preshuffle.building.launch import TokenInputs, clear_other_stores
 from preshuffle.errors import UsageError
 from preshuffle.interop.files import pair_names, passing_over
+from preshuffle.interop.settings import VALIDATION_ENDING
 from preshuffle.interop.tokenize.segments import VOCABULARY_FILES, Vocabulary, library_versions
 from preshuffle.interop.tokenize.settings import SegmentSettings, TokenizeSettings
+from preshuffle.messages import warn
 from preshuffle.reading.advice import input_warnings
 from preshuffle.reading.shards import Shard, find_shards
 from preshuffle.running.output import refuse_existing
@@ -35,6 +37,16 @@ class TokenizeJob(TokenJob):
         """The files of the grown vocabulary, if words are marked."""
         folder = f"{self.output.path_of(self.output.url)}_tokenizer"
         return [f"{folder}/{n}" for n in VOCABULARY_FILES if self.settings.cn_whole_word_segment]
+
+    @property
+    def validation_path(self) -> str:
+        """The prefix of the one pair for all documents that are held out."""
+        return self.output.path_of(self.output.url) + VALIDATION_ENDING
+
+    def prefixes(self, shards: list[Shard]) -> list[str]:
+        """Returns those of all pairs."""
+        held_out = [self.validation_path] * bool(self.settings.validation_fraction)
+        return [*dict.fromkeys(self.pair_paths(shards).values()), *held_out]
 
     def pair_paths(self, shards: list[Shard]) -> dict[str, str]:
         """Returns the prefix of the pair that each shard's documents go to, by the shard's name."""
@@ -75,9 +87,12 @@ def launch_tokenize(settings: TokenizeSettings, run: Run) -> TokenizeJob:
     job = inputs.new_token_job(
         run, TokenizeJob, *[] if settings.takes_text_as_it_is else segmenting
     )
-    prefixes = dict.fromkeys(job.pair_paths(listing.shards).values())
+    prefixes = job.prefixes(listing.shards)
     paths = [*(p + end for p in prefixes for end in (".bin", ".idx")), *job.vocabulary_paths]
     refuse_existing((storage.join(run.output.folder, path) for path in paths), settings.overwrite)
+    stale = storage.join(run.output.folder, f"{job.validation_path}.bin")
+    if settings.overwrite and not settings.validation_fraction and storage.exists(stale):
+        warn(f"{storage.shown(stale)} is left as it is, but this run holds no document out")
     clear_other_stores(job)
     refuse_full_disk(job, listing.shards)
     inputs.divide_shards(job)

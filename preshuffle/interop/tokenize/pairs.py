@@ -10,51 +10,60 @@ import numpy as np
 import pyarrow as pa
 
 from preshuffle import storage
-from preshuffle.arrays import Ints, Tokens, column, offsets, run_starts
+from preshuffle.arrays import Ints, Tokens, column, gather, offsets, run_starts
 from preshuffle.building import blocks
-from preshuffle.building.blocks import Block, NumberedBlock
-from preshuffle.formats.documents import is_kept
+from preshuffle.building.blocks import BlockList, NumberedBlock
 from preshuffle.formats.megatron import megatron_dtype, write_index
 from preshuffle.interop.files import FileList, PlannedFile, list_files, publish_files, result_of
 from preshuffle.interop.tokenize.launch import TokenizeJob
 from preshuffle.interop.tokenize.segments import load_vocabulary
 from preshuffle.interop.tokenize.sequences import sequence_lengths
+from preshuffle.interop.tokenize.verdicts import Taken, store_verdicts, taken_rows
 from preshuffle.running.counts import Counts, add_up, only
 from preshuffle.running.run import Progress
 from preshuffle.running.tasks import read_tasks
 
 
 class BlockSlice(msgspec.Struct, frozen=True, kw_only=True):
-    """Consecutive documents of a block that go to one pair. `path` is its prefix."""
+    """Consecutive documents, of those taken from a block, that go to one pair of prefix `path`."""
 
-    block: Block
+    taken: Taken
     block_number: int
     path: str
-    # Both count from the start of the block, and only what was kept.
     first_document: int
-    first_token: int
     documents: int
     sequences: int
     tokens: int
 
 
 def slice_block(job: TokenizeJob, numbered: NumberedBlock) -> Iterator[BlockSlice]:
-    if not len(kept := _kept_rows(job, numbered.block)):
+    return _slices(job, Taken(numbered.block), numbered.number)
+
+
+def slice_selected(
+    job: TokenizeJob, number: int, verdicts: pa.Table, listed: BlockList
+) -> Iterator[Any]:
+    for taken in store_verdicts(job, listed.blocks[number], verdicts):
+        yield from _slices(job, taken, number)
+
+
+def _slices(job: TokenizeJob, taken: Taken, block_number: int) -> Iterator[BlockSlice]:
+    if not len(rows := taken_rows(job, taken)):
         return
-    tokens, sequences = offsets(column(kept, "length")), offsets(sequence_lengths(kept)[1])
-    starts = run_starts(column(kept, "file"))[:-1].tolist() if job.settings.per_shard else [0]
+    tokens, sequences = offsets(column(rows, "length")), offsets(sequence_lengths(rows)[1])
+    by_shard = job.settings.per_shard and not taken.held_out
     firsts: dict[str, int] = {}
-    for start in starts:
-        firsts.setdefault(_pair_of(job, kept["file"][start].as_py()), start)
+    for start in run_starts(column(rows, "file"))[:-1].tolist() if by_shard else [0]:
+        path = job.validation_path if taken.held_out else _pair_of(job, rows["file"][start].as_py())
+        firsts.setdefault(path, start)
     for path, (start, end) in zip(
-        firsts, itertools.pairwise([*firsts.values(), len(kept)]), strict=True
+        firsts, itertools.pairwise([*firsts.values(), len(rows)]), strict=True
     ):
         yield BlockSlice(
-            block=numbered.block,
-            block_number=numbered.number,
+            taken=taken,
+            block_number=block_number,
             path=path,
             first_document=start,
-            first_token=int(tokens[start]),
             documents=end - start,
             sequences=int(sequences[end] - sequences[start]),
             tokens=int(tokens[end] - tokens[start]),
@@ -65,17 +74,20 @@ def plan_pairs(job: TokenizeJob, reports: Iterable[Any]) -> Iterator[Any]:
     reports = list(reports)
     slices = sorted(only(BlockSlice, reports), key=lambda s: (s.block_number, s.first_document))
     found = sum(each.documents for each in slices)
-    slices = list(_first_documents(job, slices, job.settings.max_docs or found))
+    held_out = [each for each in slices if each.taken.held_out]
+    training = [each for each in slices if not each.taken.held_out]
+    slices = [*_first_documents(job, training, job.settings.max_docs or found), *held_out]
     kept = sum(each.documents for each in slices)
     written = Counts(
         kept=kept,
+        held_out=sum(each.documents for each in held_out),
         dropped={"past_max_docs": found - kept},
         sequences_written=sum(each.sequences for each in slices),
         tokens_written=sum(each.tokens for each in slices),
     )
     yield from (written, Progress("cut", found=written.tokens_written))
     pieces = ((each.path, each) for each in slices)
-    yield list_files(_pair_paths(job).values(), pieces, add_up([*reports, written]))
+    yield list_files(job.prefixes(read_tasks(job).shards), pieces, add_up([*reports, written]))
 
 
 @functools.lru_cache(maxsize=1)
@@ -96,8 +108,7 @@ def write_pair(job: TokenizeJob, pair: PlannedFile) -> Iterator[Any]:
     dtype, url = megatron_dtype(job.tokenizer.highest_id), storage.join(job.staging, pair.path)
     with storage.open_write(f"{url}.bin") as file:
         for each in pair.pieces:
-            share = blocks.read_tokens(job, each.block)[each.first_token :][: each.tokens]
-            file.write(share.astype(dtype, copy=False).data.cast("B"))
+            file.write(_tokens(job, each).astype(dtype, copy=False).data.cast("B"))
             yield Progress("cut", done=each.tokens)
     with storage.open_write(f"{url}.idx") as file:
         write_index(
@@ -136,16 +147,20 @@ def _first_documents(
         count -= some.documents
 
 
+def _rows(job: TokenizeJob, some: BlockSlice) -> pa.Table:
+    return taken_rows(job, some.taken).slice(some.first_document, some.documents)
+
+
 def _sequences(job: TokenizeJob, some: BlockSlice) -> tuple[Tokens, Ints]:
-    kept = _kept_rows(job, some.block)
-    return sequence_lengths(kept.slice(some.first_document, some.documents))
+    return sequence_lengths(_rows(job, some))
 
 
-# The pairs of many small shards share a block.
-@functools.lru_cache(maxsize=1)
-def _kept_rows(job: TokenizeJob, block: Block) -> pa.Table:
-    index = blocks.read_index(job, block)
-    return index.filter(is_kept(index))
+def _tokens(job: TokenizeJob, some: BlockSlice) -> Tokens:
+    tokens, rows = blocks.read_tokens(job, some.taken.block), _rows(job, some)
+    starts, lengths = column(rows, "start"), column(rows, "length")
+    if starts[-1] + lengths[-1] - starts[0] == some.tokens:
+        return tokens[starts[0] :][: some.tokens]
+    return gather(tokens, starts, lengths)
 
 
 def _document_bounds(job: TokenizeJob, slices: list[BlockSlice]) -> Iterator[Ints]:

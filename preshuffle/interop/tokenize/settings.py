@@ -7,6 +7,7 @@ from preshuffle.building.settings import RunSettings, TokenSettings
 from preshuffle.errors import UsageError
 from preshuffle.interop.settings import Impl, PrefixSettings
 from preshuffle.options import Group, borrowed, given_flags, ignored, option
+from preshuffle.planning.settings import SelectionSettings
 from preshuffle.reading.settings import InputSettings, ReadSettings
 from preshuffle.tokenizing.settings import TokenizerSettings
 
@@ -96,7 +97,7 @@ class PairSettings(PrefixSettings):
     )
     max_docs: int | None = option(
         None,
-        "Write only the first N documents that are kept.",
+        "Write only the first N documents that are kept and not held out.",
         minimum=1,
         aliases=("--max_doc_num",),
     )
@@ -120,7 +121,7 @@ class IgnoredSettings(Group):
     tokenizer_name: str | None = ignored("the tokenizer's files say what class it has")
     tokenizer_library: str | None = ignored("the tokenizer's files say what runs it")
     data_format: str | None = ignored("see --input-format")
-    chunk_size: int | None = ignored("see --block-size")
+    chunk_size: int | None = ignored("it is for NeMo's retrieval datasets")
     preproc_folder: bool | None = ignored("--input may always be a folder")
     keep_newlines: bool | None = ignored("line breaks are kept unless --strip is given")
     use_fast: bool | None = ignored("see --tokenizer-engine")
@@ -128,7 +129,13 @@ class IgnoredSettings(Group):
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizeSettings(
-    InputSettings, PairSettings, SegmentSettings, TokenSettings, NemoSettings, IgnoredSettings
+    InputSettings,
+    PairSettings,
+    SelectionSettings,
+    SegmentSettings,
+    TokenSettings,
+    NemoSettings,
+    IgnoredSettings,
 ):
     """Every setting of `tokenize`."""
 
@@ -136,6 +143,12 @@ class TokenizeSettings(
     text_field: tuple[str, ...] = borrowed(ReadSettings, "text_field", "--json_key", "--json-key")
     tokenizer: str = borrowed(
         TokenizerSettings, "tokenizer", "--model_name", "--model_name_or_path", "--tokenizer-model"
+    )
+    validation_fraction: float = borrowed(
+        SelectionSettings,
+        "validation_fraction",
+        help="Hold this share of the documents out, by content, and write them to "
+        "PREFIX_validation.",
     )
     eos: str | None = borrowed(
         TokenizerSettings,

@@ -15,7 +15,7 @@ from preshuffle.formats.megatron import read_index
 from preshuffle.interop.export import steps
 from preshuffle.interop.export.settings import ExportSettings
 from preshuffle.interop.files import take_result
-from preshuffle.running.run import new_run
+from preshuffle.running.run import end_run, move_files, new_run
 from tests.corpus import file_bytes, read_rows
 from tests.pipeline.test_runners import portable  # noqa: F401
 from tests.servers import s3  # noqa: F401
@@ -46,7 +46,16 @@ def read_mds(folder):
     return rows
 
 
-READERS = {"megatron": read_megatron, "mds": read_mds}
+def read_raw(file):
+    return np.frombuffer(storage.read(str(file)), "<u2").reshape(-1, 33).tolist()
+
+
+def read_nanotron(folder):
+    names = sorted(name for name in storage.entries(str(folder)) if name.endswith(".ds"))
+    return [row for name in names for row in read_raw(f"{folder}/{name}")]
+
+
+READERS = {"megatron": read_megatron, "mds": read_mds, "nanotron": read_nanotron, "raw": read_raw}
 each_format = pytest.mark.parametrize("format", READERS)
 
 
@@ -97,7 +106,7 @@ def write_bare(folder, rows):
     return folder
 
 
-@each_format
+@pytest.mark.parametrize("format", ["megatron", "mds"])
 def test_a_bare_folder_with_uneven_rows_and_large_ids(format, export, tmp_path):
     rows = [list(range(70_000, 70_000 + length)) for length in (1, 255, 256, 65_535, 65_536)]
     assert export(write_bare(tmp_path / "bare", rows), format, tmp_path / "x")[0] == 0
@@ -114,8 +123,9 @@ def test_an_id_is_never_wrapped(export, tmp_path):
 def test_an_old_output_outlasts_a_refusal_and_a_failure(format, export, built, tmp_path):
     output = tmp_path / "exports/x"
     assert export(built, format, output, SMALL_PARTS)[0] == 0
-    (tmp_path / "exports/x").mkdir(exist_ok=True)
-    (tmp_path / "exports/x/shard.00099.mds").write_text("someone else's")
+    theirs = "x.idx" if format == "raw" else "x/shard.00099.mds"
+    (output.parent / theirs).parent.mkdir(exist_ok=True)
+    (output.parent / theirs).write_text("someone else's")
     before = file_bytes(output.parent)
     status, error = export(built, format, output)
     assert status == 2
@@ -132,8 +142,13 @@ def test_an_old_output_outlasts_a_refusal_and_a_failure(format, export, built, t
 
     assert export(built, format, output, "--overwrite")[0] == 0
     assert READERS[format](output) == read_rows(built)
-    ours = {"x/index.json", "x/shard.00000.mds"} if format == "mds" else {"x.bin", "x.idx"}
-    assert set(file_bytes(output.parent)) == ours | {"x/shard.00099.mds"}
+    ours = {
+        "megatron": ["x.bin", "x.idx"],
+        "mds": ["x/index.json", "x/shard.00000.mds"],
+        "nanotron": [f"x/preshuffle-00000.ds{end}" for end in ("", ".index", ".metadata")],
+        "raw": ["x"],
+    }
+    assert set(file_bytes(output.parent)) == {*ours[format], theirs}
 
 
 def test_the_files_of_another_program_are_not_deleted(export, built, tmp_path):
@@ -153,8 +168,8 @@ def test_any_step_may_run_twice_but_none_may_be_lost(format, built, tmp_path):
     parts = [next(steps.encode_part(job, n)) for n in [*range(job.parts), 0]]
     with pytest.raises(DataError, match="the runner delivered"):
         list(steps.finish_export(job, parts[2:]))
-    list(steps.finish_export(job, reversed(parts)))
-    list(steps.finish_export(job, parts))
+    for attempt in reversed(parts), parts:
+        list(end_run(job, [move_files(job, paths) for paths in steps.finish_export(job, attempt)]))
     take_result(job)
     assert READERS[format](tmp_path / "x") == read_rows(built)
     assert not leftovers(tmp_path)
@@ -183,3 +198,30 @@ def test_refusals(flags, reason, cli, built, tmp_path, monkeypatch):
     assert status == 2
     assert reason in error
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", ["nanotron", "raw"])
+def test_uneven_rows_are_refused_where_nothing_marks_their_ends(
+    format, export, shards, settings_for, tmp_path
+):
+    pipeline.build(settings_for(packing="truncate", seq_length=96))
+    for expected in 2, 1:
+        status, error = export(tmp_path / "out", format, tmp_path / "x")
+        assert (status, "differ in length" in error) == (expected, True)
+        assert not (tmp_path / "x").exists()
+        (tmp_path / "out/manifest.json").unlink(missing_ok=True)
+
+
+def test_nanotron_is_told_the_tokenizer_and_warned_of_other_files(export, built, pythia, tmp_path):
+    (tmp_path / "theirs.ds").write_bytes(b"ab")
+    status, error = export(built, "nanotron", tmp_path, "--overwrite")
+    assert (status, "theirs.ds" in error, (tmp_path / "theirs.ds").exists()) == (0, True, True)
+    lines = (tmp_path / "preshuffle-00000.ds.metadata").read_text().splitlines()
+    assert lines[:2] == [f"{pythia}|2", str(33 * len(read_rows(built)))]
+
+
+def test_raw_replaces_neither_a_folder_nor_the_dataset(export, built, tmp_path):
+    before = file_bytes(copy := shutil.copytree(built, tmp_path / "copy"))
+    assert "is a folder" in export(copy, "raw", tmp_path, "--overwrite")[1]
+    assert "of the dataset itself" in export(copy, "raw", copy / "manifest.json", "--overwrite")[1]
+    assert file_bytes(copy) == before

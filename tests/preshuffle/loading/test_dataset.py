@@ -2,6 +2,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -159,3 +160,14 @@ def test_only_the_loader_needs_torch():
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert run.stdout == "Dataset\n"
     assert "pip install 'preshuffle[torch]'" in run.stderr
+
+
+def test_a_dataset_is_a_sequence_of_rows_that_threads_may_share(ragged):
+    dataset, rows = Dataset(ragged), read_rows(ragged)
+    assert [row.tolist() for row in dataset] == rows
+    uids = np.random.default_rng(0).permutation(len(dataset))
+    with ThreadPoolExecutor(8) as threads:
+        found = threads.map(pickle.loads(pickle.dumps(dataset)).__getitem__, uids)
+        assert [row.tolist() for row in found] == [rows[uid] for uid in uids]
+    with pytest.raises(IndexError, match="no uid"):
+        dataset[len(rows)]

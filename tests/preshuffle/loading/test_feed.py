@@ -1,15 +1,17 @@
 import itertools
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
 
+import pipeline
 from preshuffle import DataError, Dataset, UsageError
 from preshuffle.loading.cursor import Cursor
 from preshuffle.loading.feed import Feed, Position, reshuffled
 from preshuffle.loading.settings import BatchSettings, OrderSettings, RankSettings
-from tests.corpus import edit_manifest, read_rows
+from tests.corpus import edit_manifest, read_rows, write_shards
 
 MASK = 50_000
 EVERYTHING = {"shuffle_seed": 5, "mlm": True, "mask_id": MASK, "position_ids": True}
@@ -213,3 +215,95 @@ def test_a_state_of_another_order_is_refused(built, ragged):
     cursor.load_state_dict(cursor.state_dict())
     with pytest.raises(UsageError, match="during this loop"):
         next(stale)
+
+
+@pytest.mark.parametrize("drop_last", [True, False])
+@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
+def test_micro_batches_are_a_ranks_share_in_pieces(ragged, options, drop_last):
+    options = options | {"rank": 1, "world_size": 2, "drop_last": drop_last}
+    whole, cut = feed_of(ragged, 12, **options), feed_of(ragged, 12, micro_batch_size=2, **options)
+    shares, pieces = [whole[step] for step in Cursor(whole)], [cut[step] for step in Cursor(cut)]
+    assert len(pieces) == len(Cursor(cut)) == 3 * len(shares)
+    for number, batch in enumerate(shares):
+        for name, values in batch.items():
+            joined = np.concatenate([piece[name] for piece in pieces[3 * number :][:3]])
+            assert joined[: len(values)].tolist() == values.tolist()
+            assert not (name == "attention_mask" and joined[len(values) :].any())
+
+
+def test_a_step_counts_once_all_its_micro_batches_are_handed_over(built):
+    cursor = Cursor(feed := feed_of(built, 4, micro_batch_size=2))
+    rows = [cursor.position.row for _ in itertools.islice(batches_of(feed, cursor), 5)]
+    assert rows == [0, 4, 4, 8, 8]
+    assert next(batches_of(feed, cursor))["input_ids"].tolist() == read_rows(built)[8:10]
+
+
+def test_a_start_step_counts_through_epochs_and_from_a_bare_folders_start(built, copy):
+    cursor = Cursor(feed_of(built, 8))
+    cursor.seek(2 * len(cursor) + 3)
+    assert cursor.position == Position(2, 24)
+    for name in "manifest.json", "data/train-000025.parquet":
+        (copy / name).unlink()
+    cursor = Cursor(feed := feed_of(copy, 4))
+    cursor.seek(27)
+    assert next(batches_of(feed, cursor))["input_ids"].tolist() == Dataset(built).batch(27).tolist()
+    with pytest.raises(UsageError, match="start_step is 24; give an integer of at least 25"):
+        cursor.seek(24)
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory, small, texts):
+    """Short rows of several documents."""
+    folder = tmp_path_factory.mktemp("fitted")
+    places = {"input": write_shards(folder / "in", texts), "output": folder / "out"}
+    pipeline.build(pipeline.Settings(**small | places | {"packing": "best-fit", "seq_length": 256}))
+    return folder / "out"
+
+
+@pytest.mark.parametrize("name", ["built", "ragged", "fitted"])
+@pytest.mark.parametrize("shift", [False, True])
+@pytest.mark.parametrize("flatten", [False, True])
+def test_isolated_batches_match_a_plain_loop(request, name, shift, flatten):
+    path = request.getfixturevalue(name)
+    options = {"shift_labels": shift, "flatten": flatten, "pad_to_multiple_of": 3}
+    rows = read_rows(path)[:20]
+    batch = feed_of(path, 20, isolate_documents=True, **options)[Position(0, 0)]
+    width = -(-(max(map(len, rows)) - shift) // 3) * 3
+    expected = {"input_ids": [], "position_ids": [], "labels": [], "shift_labels": []}
+    for row in rows:
+        positions, padding = [0], width + 1 - len(row)
+        for token in row[:-1]:
+            positions.append(0 if token == 0 and name != "ragged" else positions[-1] + 1)
+        labels = [t if at else -100 for t, at in zip(row, positions, strict=True)] + [
+            -100
+        ] * padding
+        lines = row + [Dataset(path).pad_id] * padding, [*positions, *range(padding)], labels
+        for values, line in zip(expected.values(), [*lines, labels[1:]], strict=True):
+            values += line[: min(len(row), width) if flatten else width]
+    if not shift:
+        del expected["shift_labels"]
+    for key, values in expected.items():
+        assert batch[key].flags.c_contiguous
+        assert batch.pop(key).tolist() == np.reshape(values, (1 if flatten else 20, -1)).tolist()
+    bounds = [at for at, position in enumerate([*expected["position_ids"], 0]) if position == 0]
+    for key in "cu_seq_lens_q", "cu_seq_lens_k":
+        assert (batch[key].dtype, batch.pop(key).tolist()) == (np.int32, bounds)
+    longest = max(expected["position_ids"]) + 1
+    assert batch == {"max_length_q": longest, "max_length_k": longest, "use_cache": False}
+
+
+def test_shifted_labels_are_each_positions_next_token(ragged):
+    rows, batch = read_rows(ragged)[:20], feed_of(ragged, 20, shift_labels=True)[Position(0, 0)]
+    assert list(map(list, unpadded(batch))) == [row[: max(map(len, rows)) - 1] for row in rows]
+    assert [line[line != -100].tolist() for line in batch["shift_labels"]] == [r[1:] for r in rows]
+
+
+def test_options_that_cannot_keep_their_promise_are_refused(built, fitted, tmp_path):
+    with pytest.raises(UsageError, match=r"micro_batch_size is 4, .* give 1, 2, 3 or 6$"):
+        feed_of(built, 12, world_size=2, micro_batch_size=4)
+    with pytest.raises(UsageError, match="isolate_documents is for models that predict the next"):
+        feed_of(built, 4, isolate_documents=True, **EVERYTHING)
+    copy = shutil.copytree(fitted, tmp_path / "bos")
+    edit_manifest(copy, lambda fields: fields["tokenizer"].update(prefix=[0], suffix=[]))
+    with pytest.raises(UsageError, match="no token that ends a document"):
+        feed_of(copy, 4, isolate_documents=True)

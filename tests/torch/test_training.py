@@ -1,0 +1,219 @@
+"""The stored order reaches the model, through real Trainer and Accelerate."""
+
+import itertools
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+import pipeline
+from preshuffle import Dataset, UsageError
+from preshuffle.formats import decoder
+from preshuffle.hf import trainer_inputs
+from preshuffle.torch import build_dataloader
+from tests.corpus import read_rows, write_shards
+from tests.generated import ROOT
+from tests.torch import training
+from tests.torch.training import STEPS, STOP, new_args, new_model
+
+BATCH = 8
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory, small, texts):
+    folder = tmp_path_factory.mktemp("training")
+    places = {"input": write_shards(folder / "in", texts), "output": folder / "out"}
+    changes = {"batch_size": BATCH, "batches_per_chunk": STOP, "validation_fraction": 0.03}
+    pipeline.build(pipeline.Settings(**small | places | changes))
+    return folder / "out"
+
+
+def stored(dataset, steps):
+    return {str(step): Dataset(dataset).batch(step).tolist() for step in steps}
+
+
+def joined(ranks, key, in_turn=True):
+    """Trainer deals micro-batches to the ranks in turn; the loader gives each rank one share."""
+    parts = [rank["seen"][key] for rank in ranks]
+    batches = itertools.chain(*(zip(*parts, strict=True) if in_turn else parts))
+    return list(itertools.chain(*batches))
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_each_step_sees_its_stored_batch_and_resuming_changes_nothing(
+    dataset, tmp_path, world_size
+):
+    if world_size == 1:
+        results = [training.run_routes(dataset, tmp_path)]
+    else:
+        results = training.run_on_two_ranks(dataset, tmp_path)
+    for route in training.ROUTES:
+        unbroken, resumed = zip(*(rank[route] for rank in results), strict=True)
+        for ranks, first in (unbroken, 0), (resumed, STOP):
+            steps = ranks[0]["losses"]
+            seen = {step: joined(ranks, step, route == "trainer") for step in steps}
+            assert seen == stored(dataset, range(first, STEPS))
+            assert len(ranks[0]["seen"][str(STOP)]) == BATCH // 2 // world_size
+        for whole, rest in zip(unbroken, resumed, strict=True):
+            assert rest["losses"] == {step: whole["losses"][step] for step in rest["losses"]}
+    validation = read_rows(dataset, "validation")
+    assert len(validation) % (3 * world_size)
+    evaluated = joined([rank["trainer"][0] for rank in results], "eval")
+    assert evaluated[: len(validation)] == validation
+
+
+def test_settings_that_would_break_the_order_give_way(dataset, tmp_path, caplog):
+    changes = {
+        "train_sampling_strategy": "group_by_length",
+        "gradient_accumulation_steps": 3,
+        "dataloader_num_workers": 2,
+        "dataloader_in_order": False,
+        "dataloader_drop_last": True,
+        "ignore_data_skip": True,
+        "accelerator_config": {"split_batches": True, "dispatch_batches": True},
+    }
+    run = training.with_trainer(dataset, tmp_path, False, **changes)
+    assert {step: joined([run], step) for step in run["losses"]} == stored(dataset, range(STEPS))
+    assert joined([run], "eval") == read_rows(dataset, "validation")
+    assert "gradient_accumulation_steps is now 4, not 3" in caplog.text
+    # The batches before the checkpoint are gone, and the size of a micro-batch is another.
+    copy = shutil.copytree(dataset, tmp_path / "copy")
+    (copy / f"data/train-{STOP:06}.parquet").unlink()
+    run = training.with_trainer(copy, tmp_path, True, **changes, per_device_train_batch_size=4)
+    assert {step: joined([run], step) for step in run["losses"]} == stored(
+        dataset, range(STOP, STEPS)
+    )
+
+
+def test_the_callers_args_are_left_alone(dataset, tmp_path, caplog):
+    args = new_args(tmp_path, max_steps=-1, accelerator_config={"split_batches": True})
+    before = args.to_dict()
+    assert trainer_inputs(dataset, args)["args"].gradient_accumulation_steps == 4
+    assert args.to_dict() == before
+    assert "the run will repeat the stored batches" in caplog.text
+
+
+def test_a_stored_batch_is_decoded_once(dataset, tmp_path, monkeypatch):
+    decoded, decode = Counter(), decoder.decode_batch
+
+    def counting(data, dtype):
+        decoded[bytes(data)] += 1
+        return decode(data, dtype)
+
+    monkeypatch.setattr(decoder, "decode_batch", counting)
+    inputs = trainer_inputs(dataset, new_args(tmp_path, per_device_train_batch_size=1))
+    batches = transformers.Trainer(model=new_model(), **inputs).get_train_dataloader()
+    assert [batch["input_ids"][0].tolist() for batch in batches] == read_rows(dataset)
+    assert list(decoded.values()) == [1] * Dataset(dataset).num_batches
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"per_device_train_batch_size": 3}, "is 3, .* 8 rows .* give 1, 2, 4 or 8$"),
+        ({"per_device_train_batch_size": 16}, "give 1, 2, 4 or 8$"),
+        ({"auto_find_batch_size": True}, "auto_find_batch_size"),
+    ],
+)
+def test_a_size_that_cannot_work_is_refused(dataset, tmp_path, changes, message):
+    with pytest.raises(UsageError, match=message):
+        trainer_inputs(dataset, new_args(tmp_path, **changes))
+
+
+def test_a_trainer_that_shuffles_is_stopped(dataset, tmp_path):
+    inputs = trainer_inputs(dataset, args := new_args(tmp_path))
+    with pytest.raises(UsageError, match="out of their stored order"):
+        transformers.Trainer(model=new_model(), **inputs | {"args": args}).train()
+
+
+@pytest.mark.parametrize("options", [{"isolate_documents": True}, {"flatten": True}, {}])
+def test_shifted_rows_train_a_model_of_seq_length_positions(dataset, tmp_path, options):
+    inputs = trainer_inputs(dataset, new_args(tmp_path, max_steps=1), shift_labels=True, **options)
+    trainer = transformers.Trainer(model=new_model("gpt2", n_positions=32), **inputs)
+    # An untrained model's loss is about the logarithm of its number of ids.
+    assert trainer.train().training_loss == pytest.approx(10.8, abs=0.1)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(10.8, abs=0.1)
+
+
+@torch.no_grad()
+def test_shifted_labels_give_the_loss_of_the_whole_row(dataset):
+    model = new_model(initializer_range=1.0).eval()
+    plain, shifted = (next(iter(build_dataloader(dataset, shift_labels=s))) for s in (False, True))
+    assert model(**shifted).loss.item() == pytest.approx(model(**plain).loss.item(), abs=1e-5)
+
+
+def variable_length_attention(module, query, key, value, mask, *, cu_seq_lens_q, **_):
+    """Does on a CPU what flash attention does with the bounds: it takes the rows end to end."""
+    batch, heads, width, size = query.shape
+    tensors = (each.transpose(0, 1).reshape(heads, -1, size) for each in (query, key, value))
+    pieces = zip(*(t.tensor_split(cu_seq_lens_q[1:-1].tolist(), 1) for t in tensors), strict=True)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    output = torch.cat([attend(*piece, is_causal=True) for piece in pieces], 1)
+    return output.transpose(0, 1).reshape(batch, width, heads, size), None
+
+
+transformers.AttentionInterface.register("by_bounds", variable_length_attention)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ["gpt_neox", "llama", "gpt2"])
+@pytest.mark.parametrize(
+    ("options", "attention", "isolated"),
+    [
+        ({"position_ids": True}, "sdpa", False),
+        ({"isolate_documents": True}, "sdpa", True),
+        ({"isolate_documents": True, "shift_labels": True}, "eager", True),
+        ({"isolate_documents": True}, "by_bounds", True),
+        ({"flatten": True}, "sdpa", True),
+        ({"flatten": True}, "by_bounds", True),
+    ],
+)
+def test_a_changed_document_leaves_the_others_logits(dataset, kind, options, attention, isolated):
+    model = new_model(kind, initializer_range=0.5).eval()
+    model.config._attn_implementation = attention
+    batch = next(iter(build_dataloader(dataset, **options)))
+    ids, starts = batch["input_ids"], (batch["position_ids"] == 0).flatten()
+    numbers = starts.cumsum(0).reshape(ids.shape)
+    # A document that another follows within a stored row.
+    rows = ids.reshape(BATCH, -1)
+    changed = numbers == numbers.reshape(rows.shape)[:, :-1][rows[:, :-1] == 0][0]
+    before = model(**batch).logits
+    after = model(**batch | {"input_ids": torch.where(changed, ids + 1, ids)}).logits
+    assert not torch.allclose(before[changed], after[changed])
+    assert torch.equal(before[~changed], after[~changed]) == isolated
+
+
+def test_rows_by_number_serve_any_dataloader(dataset):
+    loader = torch.utils.data.DataLoader(Dataset(dataset), batch_size=5, num_workers=2)
+    assert [row for batch in loader for row in batch.tolist()] == read_rows(dataset)
+
+
+def test_start_step_and_device(dataset):
+    loader = build_dataloader(dataset, micro_batch_size=4, start_step=5, isolate_documents=True)
+    first, second = itertools.islice(loader, 2)
+    rows = first["input_ids"].tolist() + second["input_ids"].tolist()
+    assert (rows, loader.state_dict()["row"]) == (Dataset(dataset).batch(5).tolist(), 6 * BATCH)
+    batch = next(iter(build_dataloader(dataset, isolate_documents=True, device="meta")))
+    assert (batch["labels"].device.type, batch["use_cache"]) == ("meta", False)
+
+
+def run_example(name, *arguments):
+    return subprocess.check_output(
+        [sys.executable, ROOT / "examples" / name, *arguments], text=True
+    )
+
+
+def test_the_trainer_example_goes_from_shards_to_a_falling_loss(shards, tmp_path):
+    output = run_example("train_with_trainer.py", shards, tmp_path / "run")
+    before, after = map(float, re.search(r"loss (\S+) before, (\S+) after", output).groups())
+    assert after < before - 2
+
+
+def test_the_accelerate_example_resumes(dataset, tmp_path):
+    outputs = [run_example("train_with_accelerate.py", dataset, tmp_path / "run") for _ in "12"]
+    assert [re.findall(r"step (\d+)", each)[::4] for each in outputs] == [["1", "5"], ["6", "10"]]
