@@ -5,17 +5,19 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
+from pipeline import stages
 from pipeline.runners import Places, Runner, choose_runner, import_beam
 from preshuffle import storage
 from preshuffle.building.job import Job, TokenJob
 from preshuffle.building.launch import launch_build, require_input
 from preshuffle.building.settings import Settings
 from preshuffle.building.tokenize import tokenize_task
-from preshuffle.errors import plain_errors
+from preshuffle.errors import UsageError, plain_errors
+from preshuffle.formats.layout import MANIFEST
 from preshuffle.running.datasets import DatasetOutput
-from preshuffle.running.output import Output, lock
+from preshuffle.running.output import RUNS_FOLDER, STORES_FOLDER, Output, lock, remove_empty
 from preshuffle.running.pool import Listener, Pool, start_pool, usable_cores
-from preshuffle.running.run import Progress, Run, new_run, tidy
+from preshuffle.running.run import Progress, Run, new_run, remove_own, tidy
 from preshuffle.running.steps import Call, Step
 from preshuffle.running.tasks import Task, TaskList, divide_task, read_tasks, write_tasks
 
@@ -26,7 +28,7 @@ J = TypeVar("J", bound=Run)
 # How many workers a cluster is planned for, unless --workers says.
 _CLUSTER_CORES = 256
 # The settings that name what workers will open.
-_PLACES = ("output", "output_prefix", "work_dir", "input", "index_maps")
+_PLACES = ("output", "output_prefix", "work_dir", "input", "index_maps", "after")
 _NO_TASKS = TaskList([], [])
 
 
@@ -55,6 +57,23 @@ class Outcome(NamedTuple, Generic[J]):
 def build_command(settings: Settings) -> Command[Job]:
     require_input(settings)
     return Command(settings, DatasetOutput.at(settings.output), launch_build, tokenize_task)
+
+
+def stage_commands(run: stages.Run) -> Iterator[Command[Job]]:
+    """Yields each stage's command. They share one store of tokens, which goes once all have run."""
+    whole = DatasetOutput.at(run.output)
+    if storage.exists(storage.join(whole.folder, MANIFEST)):
+        raise UsageError(f"{run.output} is a dataset; give the stages another --output")
+    for settings in run.stages:
+        require_input(settings)
+    for settings in run.stages:
+        yield build_command(
+            dataclasses.replace(settings, work_dir=settings.work_dir or whole.hidden)
+        )
+    if not run.stages[0].work_dir:
+        remove_own(stores := storage.join(whole.hidden, STORES_FOLDER))
+        for folder in stores, storage.join(whole.hidden, RUNS_FOLDER):
+            remove_empty(folder, up_to=whole.folder)
 
 
 def run_command(

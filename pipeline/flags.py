@@ -6,6 +6,8 @@ from typing import Any, NoReturn, TypeVar
 
 import yaml
 
+from pipeline.stages import Run, overridden, plan_run
+from preshuffle.building.settings import Settings
 from preshuffle.errors import UsageError
 from preshuffle.messages import nearest
 from preshuffle.options import Group, Option, options
@@ -93,14 +95,33 @@ def parse_job(
     parser: Parser, group: type[G], arguments: Sequence[str], takes_beam_flags: bool = True
 ) -> tuple[G, list[str]]:
     """Returns the settings, and the flags for Beam, from the arguments and any `--config`."""
+    values, beam_args = _parse_values(parser, group, arguments, takes_beam_flags)
+    return group(**values), beam_args
+
+
+def parse_run(parser: Parser, arguments: Sequence[str]) -> tuple[Settings | Run, list[str]]:
+    """The same for a build, whose config file may have `stages`."""
+    values, beam_args = _parse_values(parser, Settings, arguments, True, "stages")
+    if "stages" not in values:
+        return Settings(**values), beam_args
+    stages, names = values.pop("stages"), ["name", *(each.name for each in options(Settings))]
+    if not (stages and isinstance(stages, list) and all(isinstance(s, dict) for s in stages)):
+        raise UsageError("`stages` must be a list, such as `- {name: main, steps: 9000}`")
+    own = [_by_setting(stage, names, f"stage {number}") for number, stage in enumerate(stages, 1)]
+    return plan_run(values, own), beam_args
+
+
+def _parse_values(
+    parser: Parser, group: type[Group], arguments: Sequence[str], takes_beam_flags: bool, *keys: str
+) -> tuple[dict[str, Any], list[str]]:
     _add_settings(parser, group)
     parsed, unknown = parser.parse_known_args(arguments)
     _refuse_unknown([] if takes_beam_flags else unknown, parser.flags)
     names = [each.name for each in options(group)]
-    values, beam_args = _read_config(parsed.config, names) if parsed.config else ({}, [])
+    values, beam_args = _read_config(parsed.config, [*names, *keys]) if parsed.config else ({}, [])
     _check_beam_args(beam_args + unknown, parser)
-    values |= {name: value for name, value in vars(parsed).items() if name in names}
-    return group(**values), beam_args + unknown
+    given = {name: value for name, value in vars(parsed).items() if name in names}
+    return overridden(values, given), beam_args + unknown
 
 
 class _ConfigLoader(yaml.BaseLoader):
@@ -131,15 +152,20 @@ def _read_config(path: str, names: list[str]) -> tuple[dict[str, Any], list[str]
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(loaded, dict | None):
         raise UsageError(f"{path} must hold `name: value` lines, such as `seq-length: 2048`")
-    values = {str(key).replace("-", "_"): value for key, value in (loaded or {}).items()}
-    for_beam = values.pop("beam", None) or {}
+    for_beam = (loaded or {}).pop("beam", None) or {}
     if not isinstance(for_beam, dict):
         raise UsageError(f"{path}: `beam` must hold `name: value` lines, such as `runner: ...`")
+    beam_args = [flag for name, value in for_beam.items() for flag in _beam_flags(name, value)]
+    return _by_setting(loaded or {}, names, path), beam_args
+
+
+def _by_setting(loaded: dict[Any, Any], names: list[str], place: str) -> dict[str, Any]:
+    values = {str(key).replace("-", "_"): value for key, value in loaded.items()}
     for key in values.keys() - names:
         hint = nearest(key.replace("_", "-"), [name.replace("_", "-") for name in names])
         flag, hint = "--" + key.replace("_", "-"), hint or "; Beam options go under `beam:`"
-        raise UnknownFlag(f"{path}: no setting is named {key!r}", flag, hint)
-    return values, [flag for name, value in for_beam.items() for flag in _beam_flags(name, value)]
+        raise UnknownFlag(f"{place}: no setting is named {key!r}", flag, hint)
+    return values
 
 
 def _beam_flags(name: str, value: Any) -> list[str]:

@@ -7,12 +7,14 @@ import numpy as np
 
 from pipeline.summary import input_facts, source_facts, tokenizer_facts
 from preshuffle.arrays import Tokens, column, gather, offsets
-from preshuffle.building.estimate import Forecast, Sample, compression, forecast, take_sample
+from preshuffle.building.ancestry import find_ancestors
+from preshuffle.building.estimate import Forecast, Sample, Usage, compression, forecast, take_sample
 from preshuffle.building.job import Job
-from preshuffle.building.launch import find_inputs, new_build, require_input
+from preshuffle.building.launch import TokenInputs, find_inputs, new_build, require_input
 from preshuffle.building.settings import Settings
 from preshuffle.errors import DataError
 from preshuffle.formats.documents import count_dropped
+from preshuffle.formats.stages import end_of
 from preshuffle.messages import amount, counted
 from preshuffle.planning import packing
 from preshuffle.planning.schedule import MOST_EPOCHS
@@ -21,20 +23,42 @@ from preshuffle.running.run import Run, new_run
 from preshuffle.tokenizing.encoder import load_encoder
 
 
-def preview(settings: Settings) -> tuple[list[tuple[str, str]], str]:
-    """Returns labelled estimates, and the text of a row made from the sample."""
-    require_input(settings)
-    run = new_run(DatasetOutput.at(settings.output or "."), settings.work_dir)
-    inputs = find_inputs(settings, run.own_folders)
-    shards = inputs.listing.shards
-    with tempfile.TemporaryDirectory() as runs:
-        job = new_build(settings, inputs, run.extended(Run, runs=runs), None)
-        sample = take_sample(job, shards)
-        dropped = ", ".join(f"{n:,} {why}" for why, n in count_dropped(sample.index).most_common())
-        if not len(sample.tokens):
-            raise DataError(f"the sample kept no document ({dropped or 'it is empty'})")
-        row = load_encoder(job.tokenizer, job.tokenizer_url).decode(_first_row(sample, job))
-    expected = forecast(sample, job)
+def preview(stages: list[Settings]) -> Iterator[tuple[list[tuple[str, str]], str]]:
+    """Yields, for each stage, labelled estimates and the text of a row made from the sample."""
+    ancestors, samples = find_ancestors(stages[0]), dict[object, Sample]()
+    usage, step = Usage.of(ancestors), end_of(ancestors)[0]
+    for settings in stages:
+        require_input(settings)
+        run = new_run(DatasetOutput.at(settings.output or "."), settings.work_dir)
+        inputs = find_inputs(settings, run.own_folders, ancestors)
+        shards = inputs.listing.shards
+        with tempfile.TemporaryDirectory() as runs:
+            job = new_build(settings, inputs, run.extended(Run, runs=runs), None, ancestors)
+            if (key := (job.store.rpartition("/")[2], *shards)) not in samples:
+                samples[key] = take_sample(job, shards)
+            if not len((sample := samples[key]).tokens):
+                raise DataError(
+                    f"the sample kept no document ({_dropped(sample) or 'it is empty'})"
+                )
+            row = load_encoder(job.tokenizer, job.tokenizer_url).decode(_first_row(sample, job))
+        expected, step = forecast(sample, job, shards, usage), settings.from_step or step
+        facts = _facts(inputs, sample, job, expected)
+        if settings.is_stage:
+            steps = f"steps {step:,} to {step + expected.batches:,}"
+            facts.insert(0, ("stage", f"{settings.stage or settings.output}: {steps}"))
+        yield facts, row
+        usage, step = usage.after(expected, shards), step + expected.batches
+
+
+def _dropped(sample: Sample) -> str:
+    return ", ".join(f"{n:,} {why}" for why, n in count_dropped(sample.index).most_common())
+
+
+def _facts(
+    inputs: TokenInputs, sample: Sample, job: Job, expected: Forecast
+) -> list[tuple[str, str]]:
+    settings, shards, dropped = job.settings, inputs.listing.shards, _dropped(sample)
+    within = "in the stage" if settings.is_stage else "in an epoch"
     chunks = -(-expected.batches // settings.batches_per_chunk)
     chunk_bytes = expected.row_bytes * compression(sample, job)
     shape = f"{settings.batch_size:,} x {settings.row_length:,} tokens"
@@ -43,21 +67,27 @@ def preview(settings: Settings) -> tuple[list[tuple[str, str]], str]:
         ("sample", f"{amount(sample.stored_bytes, 'B')}, {counted(len(sample.index), 'record')}"),
         *([("dropped there", dropped)] if dropped else []),
         *tokenizer_facts(job.tokenizer),
-        ("documents", f"{amount(expected.documents)} in an epoch"),
-        ("tokens", f"{amount(expected.epoch_tokens)} in an epoch"),
+        ("documents", f"{amount(expected.documents)} {within}"),
+        ("tokens", f"{amount(expected.epoch_tokens)} {within}"),
         ("batches", f"{expected.batches:,} of {shape}, {expected.all_passes:.2f} passes"),
         ("chunks", f"{chunks:,}"),
         ("scratch", amount(sample.store_bytes + expected.row_bytes, "B")),
         ("output", f"{amount(chunk_bytes, 'B')} of chunks"),
     ]
-    facts += [*_sources(expected), *(("warning", each) for each in inputs.warnings)]
-    return [*facts, *_warnings(sample, expected, settings)], row
+    facts += [*_sources(expected, settings), *(("warning", each) for each in inputs.warnings)]
+    return [*facts, *_warnings(sample, expected, settings)]
 
 
-def _sources(expected: Forecast) -> list[tuple[str, str]]:
-    total = max(expected.epoch_tokens, 1)
-    passes = {name: each * expected.epochs for name, each in expected.passes.items()}
-    return source_facts({name: (q / total, passes[name]) for name, q in expected.quotas.items()})
+def _passes(expected: Forecast) -> dict[str, float]:
+    return {n: expected.earlier[n] + each * expected.epochs for n, each in expected.passes.items()}
+
+
+def _sources(expected: Forecast, settings: Settings) -> list[tuple[str, str]]:
+    total, passes = max(expected.epoch_tokens, 1), _passes(expected)
+    found = {name: (q / total, passes[name]) for name, q in expected.quotas.items()}
+    if not settings.is_stage:
+        return source_facts(found)
+    return source_facts(found, {n: f"{amount(q)} tokens" for n, q in expected.quotas.items()})
 
 
 def _warnings(sample: Sample, expected: Forecast, settings: Settings) -> Iterator[tuple[str, str]]:
@@ -65,6 +95,10 @@ def _warnings(sample: Sample, expected: Forecast, settings: Settings) -> Iterato
         yield "warning", "too little for one batch; lower --batch-size or --seq-length"
     if expected.epochs > MOST_EPOCHS:
         yield "warning", f"a build may have {MOST_EPOCHS:,} epochs; add input or lower --steps"
+    most = settings.max_passes
+    for name, passes in _passes(expected).items():
+        if most is not None and expected.quotas[name] and round(passes, 2) > most:
+            yield "warning", f"source {name!r} would get {passes:.2f} passes, over --max-passes"
     for name in expected.unseen:
         yield "warning", f"the sample has no source {name!r}, so mixing is left out; check the name"
     if settings.source_field and not expected.quotas.keys() - {""}:

@@ -21,16 +21,21 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield from _reuse(manifest.records_reused, manifest.accounts.documents.records_read)
     counts = {"in": tokens.tokens_in, "repeated": tokens.repeated, "written": tokens.written}
     yield "tokens", _listed(counts | {"left over": tokens.left_over, "cut off": tokens.cut_off})
-    yield from source_facts({n: (s.achieved_share, s.passes) for n, s in manifest.sources.items()})
+    yield from _stage_facts(manifest)
+    sources = manifest.sources.items()
+    seen = {n: f"{s.seen_before:.1%} seen before" for n, s in sources if manifest.stage}
+    shares = {name: (s.achieved_share, s.earlier_passes + s.passes) for name, s in sources}
+    yield from source_facts(shares, seen)
     for name, source in manifest.sources.items():
         mixed = manifest.settings.get("weight") or manifest.settings.get("repeat")
         if mixed and abs(source.achieved_share - source.asked_share) > _NOTABLE_MISS:
-            shares = f"{source.achieved_share:.1%} of the tokens, not {source.asked_share:.1%}"
+            share = f"{source.achieved_share:.1%} of the tokens, not {source.asked_share:.1%}"
             yield (
                 "warning",
-                f"{name} has {shares}: the run is short for whole documents and batches",
+                f"{name} has {share}: the run is short for whole documents and batches",
             )
-    if manifest.settings.get("steps") and tokens.left_over and manifest.has(DOCUMENTS_FOLDER):
+    cut_short = manifest.settings.get("steps") or manifest.settings.get("tokens")
+    if cut_short and not manifest.stage and tokens.left_over and manifest.has(DOCUMENTS_FOLDER):
         yield "note", "kept documents may be in no row; preshuffle.membership says which are"
     if manifest.tokenizer:
         yield from tokenizer_facts(manifest.tokenizer)
@@ -46,6 +51,18 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
             f"{amount(sum(sizes[chunk.path] for chunk in layout.chunks()), 'B')}",
         )
     yield "content hash", manifest.content_hash
+
+
+def _stage_facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    if stage := manifest.stage:
+        steps = manifest.splits["train"].layout.numbers
+        after = f", after {stage.parent.path}" if stage.parent else ""
+        yield "stage", f"steps {steps.start:,} to {steps.stop:,} of the run{after}"
+    if manifest.settings.get("validation_fraction") and "validation" not in manifest.splits:
+        yield "note", "too little is held out for a row; any earlier stage's validation rows serve"
+    listed = {name for each in manifest.splits.values() for name in each.source_uids}
+    if listed and (lacking := sorted(manifest.sources.keys() - listed)):
+        yield "note", f"too little is held out for a validation row of {_some(lacking)}"
 
 
 def summarize_files(
@@ -94,14 +111,21 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def source_facts(sources: dict[str, tuple[float, float]]) -> list[tuple[str, str]]:
-    """Lists the largest of several sources, given the share and the passes of each."""
+def source_facts(
+    sources: dict[str, tuple[float, float]], of_stage: dict[str, str] | None = None
+) -> list[tuple[str, str]]:
+    """Lists the largest of several sources, given the share and the passes of each.
+
+    A stage says one more thing of each, and lists a single source too.
+    """
     largest = sorted(sources.items(), key=lambda each: -each[1][0])[:_MOST_SOURCES]
     lines = [
-        f"{share:6.1%} of tokens, {passes:.2f} passes: {name or '(unnamed)'}"
+        f"{share:6.1%} of tokens, {passes:.2f} passes"
+        f"{f' so far, {of_stage[name]}' if of_stage else ''}: {name or '(unnamed)'}"
         for name, (share, passes) in largest
     ]
-    return [("" if rank else "sources", line) for rank, line in enumerate(lines) if len(lines) > 1]
+    shown = lines if of_stage or len(lines) > 1 else []
+    return [("" if rank else "sources", line) for rank, line in enumerate(shown)]
 
 
 def _listed(counts: dict[str, int]) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,7 @@ def trainer_inputs(
     path: str | os.PathLike[str] | Dataset,
     args: "TrainingArguments",
     *,
+    start_step: int | None = None,
     isolate_documents: bool = False,
     flatten: bool = False,
     shift_labels: bool = False,
@@ -56,11 +58,12 @@ def trainer_inputs(
 
         trainer = transformers.Trainer(model=model, **trainer_inputs("out/", args))
 
-    They are `args`, `train_dataset`, `eval_dataset` (None without a validation split) and
-    `data_collator`. `args` is a copy, with sequential sampling and the gradient accumulation that
-    makes a step one stored batch.
+    They are `args`, `train_dataset`, `eval_dataset` and `data_collator`. `args` is a copy, with
+    sequential sampling and the gradient accumulation that makes a step one stored batch.
+    `eval_dataset` is None without a validation split, and a dict if that is built by source.
+    With `start_step`, the Trainer's first step takes that stored batch.
 
-    `path` is a folder, a URL or a `preshuffle.Dataset`. The options are those of
+    `path` is a folder, a URL or a `preshuffle.Dataset`. The other options are those of
     `preshuffle.torch.build_dataloader`.
     """
     train = path if isinstance(path, Dataset) else Dataset(path)
@@ -75,35 +78,63 @@ def trainer_inputs(
         pad_id=pad_id,
         eos_id=eos_id,
     )
-    collator = _SampleCollator(Collator(train, settings))
-    args = _in_stored_order(args, train)
+    # A row of `truncate` is one document, which the others' way to find documents also shows.
+    packed = [s.manifest for s in train.stages if s.manifest.settings.get("packing") != "truncate"]
+    collator = _SampleCollator(Collator(train, packed[-1] if packed else train.manifest, settings))
+    rows, batch_size = _steps_of_one_size(train, start_step, args.max_steps)
+    args = _in_stored_order(args, len(rows) // batch_size, batch_size)
     readers = _data_ranks(args) * max(1, args.dataloader_num_workers)
-    evaluation = None
-    if args.do_eval or (train.manifest and "validation" in train.manifest.splits):
-        validation = other_split(train, "validation")
-        evaluation = Samples(validation, readers * args.eval_batch_size, training=False)
+    evaluation: Samples | dict[str, Samples] | None = None
+    if args.do_eval or any("validation" in stage.manifest.splits for stage in train.stages):
+        held_out, stride = other_split(train, "validation"), readers * args.eval_batch_size
+        samples = functools.partial(Samples, held_out._segments, stride=stride, in_order=False)
+        by_source = {
+            name or "unnamed": samples(uids) for name, uids in held_out.source_uids.items()
+        }
+        evaluation = by_source or samples(range(held_out.num_rows))
+    stride = readers * args.train_batch_size
     return {
         "args": args,
-        "train_dataset": Samples(train, readers * args.train_batch_size, training=True),
-        "eval_dataset": evaluation or None,
+        "train_dataset": Samples(train._segments, rows, stride, in_order=True),
+        "eval_dataset": evaluation,
         "data_collator": collator,
     }
 
 
-def _in_stored_order(args: "TrainingArguments", train: Dataset) -> "TrainingArguments":
+def _steps_of_one_size(train: Dataset, start: int | None, max_steps: int) -> tuple[range, int]:
+    """Returns the rows of the whole batches from `start` on, and the size of those."""
+    segments = train._segments
+    start = segments.batches.start if start is None else start
+    if start not in segments.batches:
+        held = segments.batches
+        raise UsageError(f"start_step is {start!r}; give one from {held[0]:,} to {held[-1]:,}")
+    size, first = segments.at_batch(start).batch_size, segments.rows_before(start)
+    for other in (s for s in segments.all if s.rows.start > first and s.batch_size != size):
+        if not 0 < max_steps <= (steps := other.batches.start - start):
+            raise UsageError(
+                f"the batch size changes from {size:,} to {other.batch_size:,} rows at step "
+                f"{other.batches.start:,}, which a Trainer cannot follow; set max_steps={steps}, "
+                f"then go on with a new Trainer and start_step={other.batches.start}"
+            )
+        return range(first, other.rows.start), size
+    return range(first, train.num_rows - (train.num_rows - first) % size), size
+
+
+def _in_stored_order(
+    args: "TrainingArguments", batches: int, batch_size: int
+) -> "TrainingArguments":
     if args.auto_find_batch_size:
         raise UsageError(
             "auto_find_batch_size would change the rows of a step; set per_device_train_batch_size"
         )
     # One process drives several GPUs if it was not started by a launcher.
     devices, size = _data_ranks(args) * max(1, args.n_gpu), args.per_device_train_batch_size
-    steps = accumulation(train.batch_size, devices, size, "per_device_train_batch_size")
+    steps = accumulation(batch_size, devices, size, "per_device_train_batch_size")
     if args.gradient_accumulation_steps not in (1, steps):
         warn(
             f"gradient_accumulation_steps is now {steps}, not {args.gradient_accumulation_steps}, "
-            f"so that a step is one stored batch of {train.batch_size:,} rows"
+            f"so that a step is one stored batch of {batch_size:,} rows"
         )
-    batches = train.num_rows // train.batch_size
     if (args.max_steps > batches) if args.max_steps > 0 else args.num_train_epochs > 1:
         warn(
             f"after step {batches:,} the run will repeat the stored batches, and trace and find "

@@ -29,7 +29,7 @@ _REFUSED = {
     **dict.fromkeys(["sampler", "batch_sampler", "in_order"], "the loader keeps the order itself"),
     **{
         name: f"give preshuffle.Dataset(path, {name}=...) in place of the path"
-        for name in ("cache_dir", "cache_limit", "retries")
+        for name in ("cache_dir", "cache_limit", "retries", "parent")
     },
 }
 
@@ -63,8 +63,8 @@ class Loader(torch.utils.data.DataLoader):  # type: ignore[misc]
 
     @property
     def accumulation_steps(self) -> int:
-        """The micro-batches in one step."""
-        return int(self.dataset.parts)
+        """The micro-batches in the step under way. A stage of another batch size changes it."""
+        return self._cursor.stage.parts
 
     @property
     def epoch(self) -> int:
@@ -85,6 +85,7 @@ def build_dataloader(
     global_batch_size: int | None = None,
     *,
     split: Split | None = None,
+    source: str | None = None,
     micro_batch_size: int | None = None,
     start_step: int | None = None,
     drop_last: bool = True,
@@ -118,8 +119,9 @@ def build_dataloader(
     Args:
         path: A folder or URL, or a `preshuffle.Dataset`, which takes the options for a local
             cache, retries and time-outs.
-        global_batch_size: Rows in one step, over all ranks. By default, the dataset's batch size.
+        global_batch_size: Rows in one step, over all ranks. By default, each stage's batch size.
         split: "train", the default, or "validation".
+        source: Only the validation rows of this source, in a build with --validation-by-source.
         micro_batch_size: Hand over this rank's share of a step in batches of so many rows, for
             gradient accumulation. `accumulation_steps` of them make a step.
         start_step: Begin after so many steps, counted through the epochs. None of them is read.
@@ -155,7 +157,8 @@ def build_dataloader(
     if rank is None or world_size is None:
         rank, world_size = _rank_and_world_size()
     order = OrderSettings(
-        global_batch_size=dataset.batch_size if global_batch_size is None else global_batch_size,
+        global_batch_size=global_batch_size,
+        source=source,
         drop_last=drop_last,
         shuffle_seed=shuffle_seed,
         shuffle_window=shuffle_window,

@@ -14,7 +14,9 @@ from preshuffle.options import options
 ROOT = Path(__file__).parent.parent
 MARK = "<!-- `make docs` writes what follows. -->\n"
 HEADER = ["", "| Flag | Meaning |", "| --- | --- |"]
-EXAMPLE = re.compile(r"(<!-- (examples/\S+) -->\n```\w+\n).*?^```$", re.DOTALL | re.MULTILINE)
+EXAMPLE = re.compile(
+    r"(<!-- ((?:examples|templates)/\S+) -->\n```\w+\n).*?^```$", re.DOTALL | re.MULTILINE
+)
 
 
 def flag_rows(actions):
@@ -104,7 +106,13 @@ GENERATED = {
     "docs/commands.md": commands_page,
     **{
         name: functools.partial(with_examples, name)
-        for name in ("docs/tutorial.md", "docs/beam.md", "docs/extending.md", "docs/training.md")
+        for name in (
+            "docs/tutorial.md",
+            "docs/beam.md",
+            "docs/extending.md",
+            "docs/training.md",
+            "docs/stages.md",
+        )
     },
     "templates/dataflow/metadata.json": template_metadata,
 }

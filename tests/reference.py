@@ -6,9 +6,9 @@ It shares no code with the product: plain integers, plain lists and the `tokeniz
 import functools
 import itertools
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from math import inf
+from math import ceil, inf
 
 import tokenizers
 import xxhash
@@ -70,8 +70,20 @@ class Document:
     copy: int = 0
 
 
-def select(texts, settings, prefix, suffix):
-    """Returns the training and the held-out documents. A text may come as (text, source)."""
+class Token(int):
+    """An id that knows which pass of which document it is from."""
+
+    def __new__(cls, value, document, number):
+        token = super().__new__(cls, value)
+        token.document, token.number = document, number
+        return token
+
+
+def select(texts, settings, prefix, suffix, seen=()):
+    """Returns the training and the held-out documents. A text may come as (text, source).
+
+    `seen` has the texts that earlier stages have trained on or, with None, held out.
+    """
     documents = []
     for number, item in enumerate(texts):
         text, source = (item, "") if isinstance(item, str) else item
@@ -90,7 +102,10 @@ def select(texts, settings, prefix, suffix):
     for document in documents:
         if not (settings.dedup == "exact" and document.copy):
             draw = keyed("validation", *halves(document.text)) >> 11
-            sides[draw < int(settings.validation_fraction * 2**53)].append(document)
+            held_out = draw < int(settings.validation_fraction * 2**53)
+            sides[seen[document.text] is None if document.text in seen else held_out].append(
+                document
+            )
     return sides
 
 
@@ -103,23 +118,22 @@ def usable(document, settings):
     return min(len(document.ids), row_length(settings) if settings.packing == "truncate" else inf)
 
 
+def by_name(pairs):
+    return {pair.split("=")[0]: Fraction(pair.split("=")[1]) for pair in pairs}
+
+
+def reweigh(sizes, weight):
+    total, rest = sum(sizes.values()), 1 - sum(weight.values(), Fraction(0))
+    others = sum(tokens for name, tokens in sizes.items() if name not in weight)
+    return {n: total * weight.get(n, rest * size / (others or 1)) for n, size in sizes.items()}
+
+
 def quotas(documents, settings):
     sizes = Counter()
     for document in documents:
         sizes[document.source] += usable(document, settings)
-    repeat, weight = (
-        {pair.split("=")[0]: Fraction(pair.split("=")[1]) for pair in pairs}
-        for pairs in (settings.repeat, settings.weight)
-    )
-    wanted = {name: size * repeat.get(name, 1) for name, size in sizes.items()}
-    if weight:
-        total = sum(wanted.values())
-        others = sum(tokens for name, tokens in wanted.items() if name not in weight)
-        for name, tokens in wanted.items():
-            rest = 1 - sum(weight.values())
-            wanted[name] = total * (
-                weight[name] if name in weight else rest * tokens / (others or 1)
-            )
+    repeat, weight = by_name(settings.repeat), by_name(settings.weight)
+    wanted = reweigh({name: size * repeat.get(name, 1) for name, size in sizes.items()}, weight)
     if weight and settings.steps:
         needed = (settings.steps + settings.steps // 50 + 2) * settings.batch_size
         counts = Counter(document.source for document in documents)
@@ -148,15 +162,19 @@ def passes(documents, settings, epoch):
             start += width
 
 
-def order(entries, settings, seed, epoch):
-    """Returns (key, ids) for each (document, pass number), in stream order."""
+def order(entries, settings, seed, epoch, spare=()):
+    """Returns (key, ids) for each (document, pass number), in stream order.
+
+    The entries at the places `spare` come last.
+    """
     keyed_ids = []
-    for document, number in entries:
+    for place, (document, number) in enumerate(entries):
         identity = (*halves(document.text), document.copy + (number << 40))
         key = keyed(f"documents:{seed}:{epoch}", *identity), *identity
         shuffled = settings.shuffle in ("both", "documents")
-        keyed_ids.append((key if shuffled else (0, number, document.number), document.ids))
-    return [(key[0], ids) for key, ids in sorted(keyed_ids)]
+        key = key if shuffled else (0, number, document.number)
+        keyed_ids.append((place in spare, key, [Token(t, document, number) for t in document.ids]))
+    return [(key[0], ids) for _, key, ids in sorted(keyed_ids)]
 
 
 def best_fit(documents, length):
@@ -176,7 +194,9 @@ def pack(stream, settings, suffix, window_documents):
     length = row_length(settings)
     if settings.packing == "truncate":
         return [
-            ids if len(ids) <= length else [*ids[: length - len(suffix)], *suffix]
+            ids
+            if len(ids) <= length
+            else [*ids[: length - len(suffix)], *ids[len(ids) - len(suffix) :]]
             for _, ids in stream
         ]
     if settings.packing == "best-fit":
@@ -189,27 +209,150 @@ def pack(stream, settings, suffix, window_documents):
     ]
 
 
+def lay_out(stream, settings, suffix, seed, epoch=0, multiple=1, most=None, window=2**17):
+    cut = pack(stream, settings, suffix, window)
+    cut = cut[: len(cut) - len(cut) % multiple][:most]
+    if settings.shuffle in ("both", "rows"):
+        places = [permute(row, len(cut), seed, epoch) for row in range(len(cut))]
+        cut = [row for _, row in sorted(zip(places, cut, strict=True))]
+    return cut
+
+
+def validation_rows(held_out, settings, suffix, window=2**17):
+    groups = defaultdict(list)
+    for document in held_out:
+        groups[document.source if settings.validation_by_source else ""].append((document, 0))
+    streams = (order(groups[name], settings, 0, 0) for name in sorted(groups))
+    return [row for each in streams for row in lay_out(each, settings, suffix, 0, window=window)]
+
+
 def splits(texts, settings, prefix=(), suffix=(0,), window_documents=2**17):
     """Returns the training rows and the validation rows for texts in input order."""
-
-    def lay_out(entries, seed, epoch, multiple):
-        cut = pack(order(entries, settings, seed, epoch), settings, suffix, window_documents)
-        cut = cut[: len(cut) - len(cut) % multiple]
-        if settings.shuffle in ("both", "rows"):
-            places = [permute(row, len(cut), seed, epoch) for row in range(len(cut))]
-            cut = [row for _, row in sorted(zip(places, cut, strict=True))]
-        return cut
-
     training, held_out = select(texts, settings, prefix, suffix)
-    wanted = settings.steps and settings.steps * settings.batch_size
+    seed, size = settings.seed, settings.batch_size
+    wanted = settings.steps and settings.steps * size
     train = []
     for epoch in itertools.count():
-        train += lay_out(
-            passes(training, settings, epoch), settings.seed, epoch, settings.batch_size
-        )
+        stream = order(passes(training, settings, epoch), settings, seed, epoch)
+        train += lay_out(stream, settings, suffix, seed, epoch, size, window=window_documents)
         if not train or len(train) >= (wanted or 0):
             break
-    return train[:wanted], lay_out([(document, 0) for document in held_out], 0, 0, 1)
+    return train[:wanted], validation_rows(held_out, settings, suffix, window_documents)
+
+
+@dataclass
+class Stage:
+    """The batches that a run takes of a dataset, and all of its validation rows and texts."""
+
+    settings: object
+    batches: list
+    validation: list
+    held_out: set
+
+
+def seen_by(ancestors):
+    """Returns how much of each text was trained on, in 1,024ths of a pass; None if held out."""
+    seen = Counter()
+    for stage in ancestors:
+        settings, covered, texts = stage.settings, Counter(), {}
+        stride = settings.seq_length if settings.packing == "concat" else row_length(settings)
+        for row in itertools.chain.from_iterable(stage.batches):
+            for column, token in enumerate(row):
+                covered[token.document.number] += column < stride
+                texts[token.document.number] = token.document
+        most = Counter()
+        for number, tokens in covered.items():
+            document = texts[number]
+            share = max(1, ceil(Fraction(1024 * tokens, usable(document, settings))))
+            most[document.text] = max(most[document.text], share)
+        seen += most
+    return dict(seen) | {text: None for stage in ancestors for text in stage.held_out}
+
+
+def draws(documents, settings, seed, seen):
+    """Yields one source's draws without end: a priority, a pass number and a bucket's documents."""
+    buckets = defaultdict(list)
+    for document in documents:
+        x = keyed(f"drawing:{seed}", *halves(document.text)) >> 24
+        dropped_bits = max(0, x.bit_length() - 10)
+        level = ceil(Fraction(seen.get(document.text, 0), 256))
+        buckets[level, x >> dropped_bits << dropped_bits].append(document)
+    for priority in itertools.count():
+        for (level, _), bucket in sorted(buckets.items(), key=lambda b: (-b[0][0], b[0][1])):
+            if priority >= level and (priority - level) % 4 == 0:
+                yield priority, (priority - level) // 4, bucket
+
+
+def width(documents, settings):
+    return sum(1 if settings.packing == "truncate" else len(each.ids) for each in documents)
+
+
+def stage_quotas(sources, settings, seed, seen):
+    repeat, weight = by_name(settings.repeat), by_name(settings.weight)
+    counted = {
+        name: [d for d in documents if settings.steps or d.text not in seen]
+        for name, documents in sources.items()
+    }
+    tokens = lambda documents: sum(usable(each, settings) for each in documents)  # noqa: E731
+    wanted = reweigh(
+        {name: tokens(counted[name]) * repeat.get(name, 1) for name in sources}, weight
+    )
+    for name, documents in sources.items():
+        some = counted[name] or documents
+        wanted[name] *= Fraction(width(some, settings), tokens(some))
+    if settings.steps:
+        count, length = settings.steps * settings.batch_size, row_length(settings)
+        concat = (count - 1) * settings.seq_length + length
+        needed = {"concat": concat, "best-fit": count * length, "truncate": count}[settings.packing]
+        wanted = {name: each * needed / sum(wanted.values()) for name, each in wanted.items()}
+    free = [name for name in sources if name not in repeat | weight]
+    rest, given = sum(wanted[name] for name in free), dict.fromkeys(free, 0)
+    last = -4
+    while rest:
+        room, last = Counter(), last + 4
+        for name in free:
+            for priority, _, bucket in draws(sources[name], settings, seed, seen):
+                if priority > last:
+                    break
+                room[name] += width(bucket, settings)
+        # Shares out the rest by size, again and again, among those that have room in this pass.
+        while rest and (open_ones := [name for name in free if given[name] < room[name]]):
+            each = Fraction(rest) / sum(width(sources[name], settings) for name in open_ones)
+            for name in open_ones:
+                more = min(each * width(sources[name], settings), room[name] - given[name])
+                given[name], rest = given[name] + more, rest - more
+    return wanted | given
+
+
+def add_stage(run, texts, settings, suffix=(0,)):
+    """Returns `run`, a list of Stages, cut at the fork, with one more: a stage or a plain build."""
+    size, left, ancestors = settings.batch_size, settings.from_step or inf, []
+    for stage in run:
+        ancestors.append(replace(stage, batches=stage.batches[: min(left, len(stage.batches))]))
+        left -= len(ancestors[-1].batches)
+    seed, seen = settings.seed + sum(len(each.batches) for each in ancestors), seen_by(ancestors)
+    training, held_out = select(texts, settings, (), suffix, seen)
+    if settings.after or settings.stage:
+        sources, entries, spare = defaultdict(list), [], set()
+        for document in training:
+            sources[document.source].append(document)
+        for name, quota in stage_quotas(sources, settings, seed, seen).items():
+            for _, number, bucket in draws(sources[name], settings, seed, seen):
+                if quota <= 0:
+                    break
+                if (quota := quota - width(bucket, settings)) < 0:
+                    spare.update(range(len(entries), len(entries) + len(bucket)))
+                entries += [(document, number) for document in bucket]
+        stream, most = (
+            order(entries, settings, seed, 0, spare),
+            settings.steps and settings.steps * size,
+        )
+        train = lay_out(stream, settings, suffix, seed, 0, size, most)
+    else:
+        train = rows(texts, settings, suffix=suffix)
+    batches = [train[first : first + size] for first in range(0, len(train), size)]
+    validation = validation_rows(held_out, settings, suffix)
+    return [*ancestors, Stage(settings, batches, validation, {each.text for each in held_out})]
 
 
 def rows(*arguments, **options):

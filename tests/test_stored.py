@@ -29,3 +29,16 @@ def test_version_1_answers_questions(cli):
 def test_a_text_file_is_traced_with_or_without_a_byte_order_mark(cli, tmp_path):
     (tmp_path / "text").write_text("old mill", encoding="utf-8-sig")
     assert "d7" in cli("trace", V1, "--text-file", tmp_path / "text")[1]
+
+
+def test_version_2_goes_on_from_version_1(cli):
+    stage = V1.with_name("v2")
+    assert preshuffle.verify(stage).content_hash == "7ab8059f91015671cd0c455233c92460"
+    dataset = preshuffle.Dataset(stage)
+    assert [dataset.batch(i).tolist() for i in range(1, dataset.num_batches)] == [
+        [[10, 11, 2, 4, 1], [1, 2, 10, 6, 11]],
+        [[1, 8, 5, 1], [8, 9, 10, 1], [11, 2, 5, 1]],
+        [[4, 1, 2, 8], [1, 11, 2, 4], [10, 1, 3, 9]],
+        [[1, 2, 10, 11], [9, 5, 6, 1], [2, 8, 9, 10]],
+    ]
+    assert "first seen by checkpoint 4" in cli("trace", stage, "--id", "e2")[1]

@@ -63,10 +63,9 @@ class ReadRows(beam.PTransform):
         self._dataset = Dataset(path, split)
 
     def expand(self, root: PBegin) -> PCollection:
-        first = self._dataset.first_batch
-        batches = range(first, first + self._dataset.num_batches)
-        shares = root | beam.Impulse() | beam.FlatMap(_shares, batches) | beam.Reshuffle()
-        return shares | beam.FlatMap(_tables, self._dataset._reader)
+        segments = self._dataset._segments
+        shares = root | beam.Impulse() | beam.FlatMap(_shares, segments.batches) | beam.Reshuffle()
+        return shares | beam.FlatMap(_tables, segments)
 
 
 def _shares(_: bytes, batches: range) -> Iterator[Any]:
@@ -75,5 +74,5 @@ def _shares(_: bytes, batches: range) -> Iterator[Any]:
     )
 
 
-def _tables(batches: Any, reader: Any) -> Iterator[Any]:
-    return map(reader.table, batches)
+def _tables(batches: Any, segments: Any) -> Iterator[Any]:
+    return map(segments.table, batches)

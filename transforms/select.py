@@ -4,11 +4,20 @@ import apache_beam as beam
 from apache_beam.pvalue import PCollection
 from apache_beam.typehints import KV
 
-from preshuffle.building import arrange, select
+from preshuffle.building import arrange, history, select
 from preshuffle.building.blocks import each_block
-from preshuffle.building.job import TokenJob
+from preshuffle.building.job import Job, TokenJob
 from preshuffle.planning.schedule import Selection
-from transforms.steps import Exchange, Inputs, JobTransform, Send, Spread, Summarize, group_parcels
+from transforms.steps import (
+    Exchange,
+    Inputs,
+    JobTransform,
+    RunStep,
+    Send,
+    Spread,
+    Summarize,
+    group_parcels,
+)
 
 
 class SelectDocuments(JobTransform):
@@ -27,10 +36,16 @@ class SelectDocuments(JobTransform):
 
 def select_documents(job: TokenJob, listed: PCollection) -> tuple[PCollection, PCollection]:
     """Takes the list of blocks. Returns the selected index in partitions, and their totals."""
-    by_hash = listed | Spread(job, each_block) | Exchange(job, select.route_index)
+    senders = listed | Spread(job, each_block)
+    if isinstance(job, Job) and job.settings.after:
+        tables = listed.pipeline | Spread(job, history.list_tables)
+        uses = tables | Exchange(job, history.route_table)
+        texts = uses["groups"] | RunStep(job, history.weigh_texts, listed)
+        senders = (senders, texts) | "WithHistory" >> beam.Flatten()
+    by_hash = senders | Exchange(job, select.route_index)
     selected = by_hash["groups"] | Send(job, select.select_documents)
     firsts, totals = selected["results"] | beam.Partition(_is_total, 2)
-    firsts.element_type = KV[int, KV[int, int]]
+    firsts.element_type = KV[int, tuple[int, int, int]]
     by_block = firsts | "ByBlock" >> beam.GroupByKey()
     crowds = by_block | Send(job, select.select_crowds, listed)
     totals = (totals, crowds["results"]) | "AllTotals" >> beam.Flatten()

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from pipeline import flags
 from pipeline.commands.shared import (
     add_dataset,
+    add_run,
     add_workers,
     print_facts,
     print_line,
     write_dataset,
 )
 from preshuffle.building.settings import Settings
+from preshuffle.errors import UsageError
 from preshuffle.interop.replay.settings import ReplaySettings
 from preshuffle.messages import inert
 
@@ -27,15 +29,24 @@ def build(parser: flags.Parser, arguments: Sequence[str]) -> None:
       preshuffle build --input corpus/ --output out/ --tokenizer openai-community/gpt2 \\
           --seq-length 1024 --batch-size 512 --text-field content
       preshuffle build --config run.yaml --seed 7 --work-dir tokens/
+      preshuffle build --config run.yaml --output anneal/ --after main/ --tokens 10B
 
     An interrupted build resumes when run again. Beam's flags, such as --runner, are passed on.
     """
     parser.usage = "%(prog)s --input PATH --output DIR [settings] [Beam's flags]"
-    settings, beam_args = flags.parse_job(parser, Settings, arguments)
+    asked, beam_args = flags.parse_run(parser, arguments)
 
-    from pipeline.driver import build_command
+    from pipeline.driver import build_command, stage_commands
 
-    write_dataset(build_command(settings), beam_args)
+    if isinstance(asked, Settings):
+        write_dataset(build_command(asked), beam_args)
+        return
+    for command in stage_commands(asked):
+        if not write_dataset(command, beam_args):
+            raise UsageError(
+                "`stages` run one after another, so they cannot be written down as one job; launch "
+                "each with --stage, --after and the same --work-dir"
+            )
 
 
 def plan(parser: flags.Parser, arguments: Sequence[str]) -> None:
@@ -49,13 +60,16 @@ def plan(parser: flags.Parser, arguments: Sequence[str]) -> None:
       preshuffle plan --input 'pile/*.jsonl.zst' --steps 143000
     """
     parser.usage = "%(prog)s --input PATH [the settings of build]"
-    settings, _ = flags.parse_job(parser, Settings, arguments)
+    asked, _ = flags.parse_run(parser, arguments)
 
     from pipeline.preview import preview
 
-    facts, row = preview(settings)
-    print_facts("Estimated from a sample; nothing was built.", facts)
-    print(f"\nA row would read like this:\n\n{inert(row)}")
+    stages = [asked] if isinstance(asked, Settings) else asked.stages
+    previews = list(preview(stages))
+    for number, (facts, _) in enumerate(previews):
+        heading = "Then:" if number else "Estimated from a sample; nothing was built."
+        print_facts(heading, facts)
+    print(f"\nA row would read like this:\n\n{inert(previews[-1][1])}")
 
 
 def replay(parser: flags.Parser, arguments: Sequence[str]) -> None:
@@ -86,18 +100,19 @@ def verify(parser: flags.Parser, arguments: Sequence[str]) -> None:
 
     Reads every byte. Checks sizes and checksums, file names, the schema, that uid and batch_idx run
     without a gap, row lengths, the range of token ids, the content hash and the accounts.
+    A stage is checked with all those before it.
     Exits with 1 if any check fails.
     """
-    add_dataset(parser)
-    dataset = flags.parse(parser, arguments).dataset
+    add_run(parser)
+    asked = flags.parse(parser, arguments)
 
     from pipeline.summary import summarize
     from preshuffle import verify
 
-    facts = list(summarize(manifest := verify(dataset)))
+    facts = list(summarize(manifest := verify(asked.dataset, parent=asked.parent)))
     if manifest.checksum is None:
         facts.append(("note", "this manifest has no checksum of itself; its figures fit together"))
-    print_facts(f"{dataset} passed every check.", facts)
+    print_facts(f"{asked.dataset} passed every check.", facts)
 
 
 def detokenize(parser: flags.Parser, arguments: Sequence[str]) -> None:

@@ -157,7 +157,10 @@ def export(parser: flags.Parser, arguments: Sequence[str]) -> None:
     from preshuffle.interop.files import take_result
     from preshuffle.storage import shown
 
-    launch, places = functools.partial(launch_export, dataset), {"the dataset": [dataset]}
+    launch, places = (
+        functools.partial(launch_export, dataset),
+        {"the dataset": [dataset, *settings.parent]},
+    )
     command = Command(settings, export_output(settings), launch, other_places=places)
     (job, ran, _), _ = run_job(command, beam_args)
     if not (job and ran):

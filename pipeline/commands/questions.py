@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline import flags
 from pipeline.commands.shared import (
-    add_dataset,
+    add_run,
     add_workers,
     print_line,
 )
 from preshuffle.errors import DataError
 
 if TYPE_CHECKING:
-    from preshuffle.formats.manifest import Manifest
+    from preshuffle.formats.stages import Stage
     from preshuffle.inspecting.show import Passage
     from preshuffle.inspecting.tables import Document
     from preshuffle.inspecting.trace import Trace, Tracer
@@ -33,7 +33,7 @@ def show(parser: flags.Parser, arguments: Sequence[str]) -> None:
     Each span of a row has a heading, and its text follows behind a bar. Batches, rows and token
     positions count from 0.
     """
-    add_dataset(parser)
+    add_run(parser)
     which = parser.add_mutually_exclusive_group(required=True)
     which.add_argument("--batch", type=int, metavar="N", help="All rows with this batch_idx.")
     which.add_argument("--uid", type=int, metavar="N", help="One row.")
@@ -45,11 +45,11 @@ def show(parser: flags.Parser, arguments: Sequence[str]) -> None:
 
     from preshuffle.inspecting.show import show_batch, show_rows
 
-    root, manifest = _open_dataset(asked.dataset)
+    run = _open_run(asked)
     if asked.uid is None:
-        rows = show_batch(root, manifest, asked.split, asked.batch)
+        rows = show_batch(run, asked.split, asked.batch)
     else:
-        rows = show_rows(root, manifest, asked.split, [asked.uid])
+        rows = show_rows(run, asked.split, [asked.uid])
     if asked.json:
         _print_json(rows)
         return
@@ -84,7 +84,7 @@ def trace(parser: flags.Parser, arguments: Sequence[str]) -> None:
 
     For a part of a document, use `preshuffle find`. Exits with 1 if the build read no such record.
     """
-    add_dataset(parser)
+    add_run(parser)
     which = parser.add_mutually_exclusive_group(required=True)
     for flag, metavar, meaning in [
         ("--id", "X", "The value of the build's --id-field."),
@@ -100,7 +100,7 @@ def trace(parser: flags.Parser, arguments: Sequence[str]) -> None:
 
     from preshuffle.inspecting.trace import Tracer
 
-    traces, otherwise = _ask(Tracer(*_open_dataset(asked.dataset)), asked)
+    traces, otherwise = _ask(Tracer(_open_run(asked)), asked)
     if asked.json:
         _print_json(traces)
     else:
@@ -132,14 +132,18 @@ def _ask(tracer: "Tracer", asked: argparse.Namespace) -> "tuple[list[Trace], str
 
 
 def _lines(traces: "list[Trace]") -> Iterator[str]:
-    origins = {trace.origin.document: trace.origin for trace in traces}
+    origins = {(trace.origin.stage, trace.origin.document): trace.origin for trace in traces}
     for trace in traces:
         origin = trace.origin
         yield _describe(origin) + (f", {origin.tokens:,} tokens" if origin.tokens else "")
         if trace.duplicate_of is not None:
-            yield f"  dropped as duplicate of {_describe(origins[trace.duplicate_of])}"
+            # The kept copy may be listed under the number that another stage gave it.
+            kept = origins.get((origin.stage, trace.duplicate_of))
+            yield f"  dropped as duplicate of {_describe(kept) if kept else 'the kept copy'}"
         elif origin.dropped:
             yield f"  dropped as {origin.dropped}" + (f": {origin.detail}" if origin.detail else "")
+        elif not trace.spans and origin.stage:
+            yield f"  kept for the {origin.split} split, but in no row of this run"
         elif not trace.spans:
             yield "  kept, but in no row: it was left over after the last batch"
         elif trace.first_step is None:
@@ -168,7 +172,7 @@ def find(parser: flags.Parser, arguments: Sequence[str]) -> None:
     that the end of a row cuts in two is not found: no row holds it, and its halves are usually in
     different batches. Try a shorter phrase, or `preshuffle trace` for a whole document.
     """
-    add_dataset(parser)
+    add_run(parser)
     parser.add_argument("phrase", type=_utf8, metavar="PHRASE", help="Plain text.")
     parser.add_argument("--ignore-case", action="store_true", help="Let a match A.")
     parser.add_argument(
@@ -186,11 +190,10 @@ def find(parser: flags.Parser, arguments: Sequence[str]) -> None:
     from preshuffle.inspecting.sweep import choose_workers
     from preshuffle.messages import counted
 
-    root, manifest = _open_dataset(asked.dataset)
-    workers = choose_workers(manifest, asked.workers)
+    run = _open_run(asked)
+    workers = choose_workers(run, asked.workers)
     found = find(
-        root,
-        manifest,
+        run,
         asked.phrase,
         ignore_case=asked.ignore_case,
         limit=asked.limit,
@@ -222,7 +225,7 @@ def report(parser: flags.Parser, arguments: Sequence[str]) -> None:
     It has the way from records read to tokens written, the documents' lengths, the mix of sources
     over training, and sample rows. It is one HTML file, without scripts, and loads nothing.
     """
-    add_dataset(parser)
+    add_run(parser)
     parser.add_argument(
         "--output",
         default="report.html",
@@ -240,7 +243,7 @@ def report(parser: flags.Parser, arguments: Sequence[str]) -> None:
 
     from preshuffle.inspecting.report import write_report
 
-    write_report(*_open_dataset(asked.dataset), asked.output, asked.samples)
+    write_report(_open_run(asked), asked.output, asked.samples)
     print_line(f"Wrote {asked.output}.")
 
 
@@ -263,12 +266,10 @@ def _utf8(text: str) -> str:
     return text
 
 
-def _open_dataset(name: str) -> "tuple[str, Manifest]":
-    from preshuffle import storage
-    from preshuffle.formats.manifest import read_manifest
+def _open_run(asked: argparse.Namespace) -> "list[Stage]":
+    from preshuffle.formats.stages import read_run
 
-    root = storage.absolute(name)
-    return root, read_manifest(root)
+    return read_run(asked.dataset, asked.parent)
 
 
 def _print_json(answer: Any) -> None:
@@ -282,4 +283,5 @@ def _describe(document: "Document") -> str:
     facts = [f"{document.file}:{document.line}" if document.line else document.file or "no file"]
     facts += [f"id {document.id}"] if document.id is not None else []
     facts += [f"source {document.source}"] if document.source else []
+    facts += [f"stage {document.stage}"] if document.stage else []
     return ", ".join(facts)

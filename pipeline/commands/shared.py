@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pipeline import flags
-from preshuffle.building.settings import WorkerSettings
+from preshuffle.building.settings import ParentSettings, WorkerSettings
 from preshuffle.messages import as_line, inert
 from preshuffle.options import options
 
@@ -34,8 +34,8 @@ def run_job(command: "Command[Any]", beam_args: Sequence[str]) -> "tuple[Outcome
     return outcome, f"in {time.monotonic() - began:.1f} s"
 
 
-def write_dataset(command: "Command[Any]", beam_args: Sequence[str]) -> None:
-    """Runs a command that writes a dataset, then sums the dataset up."""
+def write_dataset(command: "Command[Any]", beam_args: Sequence[str]) -> bool:
+    """Runs a command that writes a dataset, then sums the dataset up. Says if it is there now."""
     from pipeline.summary import summarize
     from preshuffle.formats.card import card_advice
     from preshuffle.formats.manifest import read_manifest
@@ -50,10 +50,18 @@ def write_dataset(command: "Command[Any]", beam_args: Sequence[str]) -> None:
     elif not outcome.job:
         manifest = read_manifest(command.output.url)
         print_facts(f"{name} is already built: nothing to do.", summarize(manifest))
+    return outcome.run or not outcome.job
 
 
 def add_dataset(parser: flags.Parser) -> None:
     parser.add_argument("dataset", metavar="DIR", help="The dataset's folder or URL.")
+
+
+def add_run(parser: flags.Parser) -> None:
+    """For a command that sees a dataset's earlier stages too."""
+    add_dataset(parser)
+    (parent,) = options(ParentSettings)
+    parser.add_argument(parent.flag, action="append", default=[], metavar="DIR", help=parent.help)
 
 
 def add_workers(parser: flags.Parser) -> None:

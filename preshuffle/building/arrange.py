@@ -12,12 +12,13 @@ from preshuffle.arrays import column, conform, with_columns
 from preshuffle.building import blocks, schemas
 from preshuffle.building.assemble import send_spans
 from preshuffle.building.blocks import BlockList
+from preshuffle.building.filters import check_sources
 from preshuffle.building.job import Job
 from preshuffle.formats import provenance
 from preshuffle.formats.documents import count_dropped, drop, is_kept
 from preshuffle.planning import selection, shuffling
 from preshuffle.planning.plan import Extent, Plan, lay_out, make_plan, place_spans
-from preshuffle.planning.schedule import Schedule, Selection, Stream, make_schedule
+from preshuffle.planning.schedule import Schedule, Selection, Stream, add_selections, make_schedule
 from preshuffle.running.counts import Counts
 from preshuffle.running.datasets import stage, staged
 from preshuffle.running.exchange import Keyed, Sender
@@ -39,7 +40,8 @@ def number_blocks(job: Job, receipts: Iterable[Any]) -> Iterator[Any]:
 
 
 def schedule_streams(job: Job, selections: Iterable[Selection], listed: BlockList) -> Iterator[Any]:
-    schedule = make_schedule(selections, listed.totals.records, job.settings)
+    check_sources(job.settings, (total := add_selections(selections)).sources)
+    schedule = make_schedule(total, listed.totals.records, job.settings)
     yield Progress("plan", found=2 * sum(stream.documents for stream in schedule.streams))
     yield schedule
 
@@ -54,6 +56,9 @@ def shuffle_documents(
     documents = index.drop_columns(["file", "line", "id", "dropped", "detail"]).filter(kept)
     sources = selection.source_numbers(documents, list(schedule.rings))
     travelling = with_columns(documents.drop_columns("source"), source_number=sources)
+    if schedule.draws:
+        spare = shuffling.spare_documents(documents, schedule, settings)
+        travelling = with_columns(travelling, spare=spare)
     unused, sender = kept.copy(), Sender(partition, job.partitions(schedule.records))
     for number, passes in enumerate(shuffling.passes_by_stream(documents, schedule, settings)):
         stream = schedule.streams[number]
@@ -101,7 +106,7 @@ def sort_documents(job: Job, key: int, documents: pa.Table, schedule: Schedule) 
 
 
 def plan_rows(job: Job, extents: Iterable[Extent], schedule: Schedule) -> Iterator[Any]:
-    plan = make_plan(extents, schedule, job.settings, job.tokenizer.highest_id)
+    plan = make_plan(extents, schedule, job.settings, job.tokenizer.highest_id, job.first_uid)
     batches = sum(layout.batches for layout in plan.layouts.values())
     yield from (Progress("assemble", found=batches), Progress("write", found=batches), plan)
 

@@ -124,7 +124,7 @@ def assemble_part(job: DatasetRun, part: int, spans: pa.Table, plan: Shape) -> I
             data, group = encode_batch(layout, batch, rows, row_lengths)
             writer.write(data)
             groups.append(group)
-            hashes.append(rows_hash(batch * layout.batch_size, rows, row_lengths))
+            hashes.append(rows_hash(layout.uid_of(batch), rows, row_lengths))
     text = None
     if isinstance(job, Job) and job.settings.detokenized:
         text = _detokenize(job, f"{url}-text", layout, _batches(tokens, spans, layout, batches))
@@ -149,7 +149,7 @@ def _detokenize(
 
 
 def _as_provenance(spans: pa.Table, layout: Layout) -> pa.Table:
-    batches = column(spans, "uid") // layout.batch_size
+    batches = layout.batch_of(column(spans, "uid"))
     split = pa.repeat(layout.split, len(spans))
     return with_columns(spans.drop_columns("span_start"), split=split, batch_idx=batches)
 

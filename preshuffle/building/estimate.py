@@ -1,10 +1,11 @@
 """Sizes up a build from a sample of its input, and refuses one that cannot fit on the disk."""
 
+import contextlib
 import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -21,8 +22,10 @@ from preshuffle.formats.documents import is_kept
 from preshuffle.formats.encoder import encode_batch, encode_footer
 from preshuffle.formats.layout import Layout
 from preshuffle.formats.order import permute
+from preshuffle.formats.stages import Stage
 from preshuffle.messages import amount
-from preshuffle.planning import mixing
+from preshuffle.planning import drawing, mixing
+from preshuffle.planning.drawing import SeenRing
 from preshuffle.planning.mixing import Ring
 from preshuffle.planning.schedule import fewest_rows
 from preshuffle.planning.selection import copy_numbers, select
@@ -154,9 +157,41 @@ class Forecast:
     passes: dict[str, float]
     # Sources that the settings name and the sample lacks. With any, mixing is left out.
     unseen: list[str]
+    # Each source's passes in earlier stages.
+    earlier: dict[str, float]
 
 
-def forecast(sample: Sample, job: Job) -> Forecast:
+@dataclass(frozen=True)
+class Usage:
+    """What earlier stages have done, as far as their totals tell: to which shards, how often."""
+
+    shards: frozenset[tuple[str, int]] = frozenset()
+    passes: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, stages: Sequence[Stage]) -> "Usage":
+        shards = frozenset((f.name, f.size) for s in stages for f in s.manifest.inputs)
+        passes = {
+            name: source.earlier_passes + source.passes * len(stage.batches) / stage.layout.batches
+            for stage in stages
+            if stage.batches
+            for name, source in stage.manifest.sources.items()
+        }
+        return cls(shards, passes)
+
+    def after(self, expected: Forecast, shards: Sequence[Shard]) -> "Usage":
+        passes = {n: expected.earlier[n] + each for n, each in expected.passes.items()}
+        return Usage(self.shards | {(s.name, s.size) for s in shards}, self.passes | passes)
+
+    def ring(self, name: str, ring: Ring, shards: Sequence[Shard]) -> SeenRing:
+        """Takes a shard that no earlier stage has read for new text."""
+        shards = [shard for shard in shards if shard.source == name] or shards
+        old = sum(shard.size for shard in shards if (shard.name, shard.size) in self.shards)
+        share = old / max(1, sum(shard.size for shard in shards))
+        return drawing.evenly_seen(ring, share, self.passes.get(name, 0))
+
+
+def forecast(sample: Sample, job: Job, shards: Sequence[Shard], usage: Usage) -> Forecast:
     """Scales the sample up through the recipe. Copies outside the sample are not foreseen."""
     settings, special = job.settings, len(job.tokenizer.prefix + job.tokenizer.suffix)
     index = with_columns(sample.index, document=np.arange(len(sample.index)))
@@ -170,18 +205,26 @@ def forecast(sample: Sample, job: Job) -> Forecast:
     }
     unseen = sorted((settings.repeats | settings.weights).keys() - rings.keys())
     sizes = {name: ring.size for name, ring in rings.items()}
-    quotas = sizes if unseen else mixing.set_quotas(rings, settings)
+    earlier = dict.fromkeys(rings, 0.0)
+    if settings.is_stage and not unseen:
+        used = {name: usage.ring(name, ring, shards) for name, ring in rings.items()}
+        earlier = {name: int(ring.taken.sum()) / ring.size for name, ring in used.items()}
+        asked = drawing.set_quotas(used, settings)
+        quotas = {name: drawing.quota_tokens(used[name], asked[name], settings) for name in used}
+    else:
+        quotas = sizes if unseen else mixing.set_quotas(rings, settings)
     passes = {name: quotas[name] / size for name, size in sizes.items()}
     documents = round(sum(ring.documents[0] * passes[name] for name, ring in rings.items()))
     tokens = sum(quotas.values())
     rows = fewest_rows(documents, tokens, settings)
-    batches = settings.steps or rows // settings.batch_size
+    batches = settings.wanted_steps or rows // settings.batch_size
     row_tokens = tokens / max(rows, 1) * settings.row_length / settings.stride
     row_bytes = batches * settings.batch_size * row_tokens * job.token_type.itemsize
-    epochs = batches / max(rows // settings.batch_size, 1)
+    one_stream = settings.is_stage and not unseen
+    epochs = 1 if one_stream else batches / max(rows // settings.batch_size, 1)
     written = batches * settings.batch_size * min(tokens / max(rows, 1), settings.stride)
     totals = documents, tokens, batches, epochs, written / max(sum(sizes.values()), 1)
-    return Forecast(*totals, int(row_bytes), quotas, passes, unseen)
+    return Forecast(*totals, int(row_bytes), quotas, passes, unseen, earlier)
 
 
 def compression(sample: Sample, job: Job) -> float:
@@ -211,7 +254,7 @@ def compression(sample: Sample, job: Job) -> float:
     return float(stored / (bounds[-1] * tokens.itemsize))
 
 
-def refuse_full_disk(job: TokenJob, shards: Sequence[Shard]) -> None:
+def refuse_full_disk(job: TokenJob, shards: Sequence[Shard], usage: Usage | None = None) -> None:
     """Raises DataError if the scratch files or the dataset clearly cannot fit on a local disk."""
     places = {
         url: storage.nearest_existing(url)
@@ -228,7 +271,9 @@ def refuse_full_disk(job: TokenJob, shards: Sequence[Shard]) -> None:
     later = {job.output.folder: sample.store_bytes}
     if isinstance(job, Job):
         # The tokens in transit are gone by the time that the chunks are written.
-        rows = forecast(sample, job).row_bytes
+        rows = 0
+        with contextlib.suppress(DataError):  # Only the build can tell that nothing is left to see.
+            rows = forecast(sample, job, shards, usage or Usage()).row_bytes
         later = {job.scratch: rows, job.output.folder: int(rows * compression(sample, job))}
     for place, size in later.items():
         needs = Counter[int | None]({devices.get(job.store): blocks})

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 
@@ -11,7 +11,7 @@ from preshuffle.filtering.filters import Prepared
 from preshuffle.filtering.functions import find_function
 from preshuffle.filtering.overlap import Ngrams, index_ngrams
 from preshuffle.filtering.settings import FilterSettings
-from preshuffle.messages import error_at, printable, quoted
+from preshuffle.messages import error_at, listed, printable, quoted
 from preshuffle.reading.reader import ShardReader
 from preshuffle.reading.settings import InputSettings, ReadSettings
 from preshuffle.reading.shards import Shard, find_shards
@@ -42,6 +42,8 @@ def check_fields(settings: FilterSettings, read: ReadSettings, shards: Sequence[
 
     Only --on-missing-field keep allows that. Reads until each condition has met a value.
     """
+    if not getattr(settings, "source_field", None) and shards:
+        check_sources(settings, {shard.source for shard in shards})
     unmet = settings.field_conditions() if settings.on_missing_field == "keep" else []
     fields = sorted({condition.field for condition in unmet})
     pieces = (piece for shard in shards for piece in ShardReader(shard, read, fields))
@@ -51,6 +53,16 @@ def check_fields(settings: FilterSettings, read: ReadSettings, shards: Sequence[
     if unmet and shards:
         problem = f"no record has a value to compare in {quoted(unmet[0].field)}"
         raise UsageError(printable(f"{unmet[0].given}: {problem}; check the field's name"))
+
+
+def check_sources(settings: FilterSettings, found: Collection[str]) -> None:
+    """Refuses a condition for a source that is not there."""
+    for condition in settings.field_conditions():
+        if condition.source is not None and condition.source not in found:
+            names = listed(sorted(map(quoted, found)))
+            raise UsageError(
+                printable(f"{condition.given}: no source has that name (found {names})")
+            )
 
 
 def evaluation_shards(settings: FilterSettings) -> list[Shard]:

@@ -15,6 +15,7 @@ from preshuffle.formats.hashing import add_hashes
 from preshuffle.formats.journal import Journal
 from preshuffle.formats.layout import TOKENIZER_CONFIG, TOKENIZER_FOLDER, Layout
 from preshuffle.formats.manifest import (
+    STAGE_VERSION,
     Accounts,
     InputFile,
     Manifest,
@@ -25,6 +26,8 @@ from preshuffle.formats.manifest import (
     require_balance,
     versions,
 )
+from preshuffle.planning.drawing import Draw, SeenRing
+from preshuffle.planning.mixing import Ring
 from preshuffle.planning.plan import Plan
 from preshuffle.planning.schedule import Schedule
 from preshuffle.planning.settings import RecipeSettings
@@ -59,6 +62,8 @@ def _draw_up(job: Job, reports: Sequence[Any], schedule: Schedule, plan: Plan) -
     counts, packed = add_up(reports), only(Packed, reports)
     epochs = {
         layout: [p.first_uid for p in plan.streams if p.stream.split == split and p.written]
+        if split == "train"
+        else [0]
         for split, layout in plan.layouts.items()
     }
     with stage(job, path := f"{TOKENIZER_FOLDER}/{job.tokenizer.file}") as tokenizer:
@@ -77,7 +82,15 @@ def _draw_up(job: Job, reports: Sequence[Any], schedule: Schedule, plan: Plan) -
             documents=counts.documents, tokens=_count_tokens(job.settings, counts, packed, plan)
         ),
         sources=_summarize_sources(job.settings, schedule, packed),
-        settings=options.values(job.settings, *DATA_GROUPS),
+        # The parent is named in `stage`, by a path that moves with the run.
+        settings=options.values(job.settings, *DATA_GROUPS) | {"after": None},
+        format_version=STAGE_VERSION if job.stage else 1,
+        stage=job.stage,
+        source_uids={
+            p.stream.source: (p.first_uid, p.first_uid + p.written)
+            for p in plan.streams
+            if p.stream.source is not None and p.written
+        },
         tokenizer=job.tokenizer,
         filters_checksum=job.filters_checksum,
         records_reused=counts.records_reused,
@@ -90,11 +103,13 @@ def stage_dataset(
     reports: Sequence[Any],
     epochs: dict[Layout, list[int]],
     inputs: Iterable[tuple[Shard, str]],
+    source_uids: dict[str, tuple[int, int]] | None = None,
     **fields: Any,
 ) -> Journal:
     """Stages the manifest of the chunks and files among `reports`, with its other `fields`.
 
     `epochs` has the first uid of each epoch of each split, and `inputs` come with their checksums.
+    `source_uids` are those of the validation split.
     """
     require_balance(fields["accounts"])
     chunks = only(WrittenChunk, reports)
@@ -104,7 +119,8 @@ def stage_dataset(
             batches=layout.batches,
             tokens=sum(each.tokens for each in chunks if each.split == layout.split),
             content_hash=add_hashes(c.content_hash for c in chunks if c.split == layout.split),
-            epoch_first_batches=[uid // layout.batch_size for uid in first_uids],
+            epoch_first_batches=[layout.batch_of(uid) for uid in first_uids],
+            source_uids=source_uids if source_uids and layout.split == "validation" else {},
         )
         for layout, first_uids in epochs.items()
     }
@@ -157,9 +173,18 @@ def _summarize_sources(
             ),
             achieved_share=written[number] / written.total(),
             passes=round(written[number] * new_share / ring.size, 4),
+            **_earlier_use(ring, schedule.draws.get(name)),
         )
         for number, (name, ring) in enumerate(schedule.rings.items())
     }
+
+
+def _earlier_use(ring: Ring, draw: Draw | None) -> dict[str, float]:
+    if not (draw and isinstance(ring, SeenRing)):
+        return {}
+    drawn, known = (int(values @ draw.passes) for values in (ring.tokens, ring.known))
+    passes = int(ring.taken.sum()) / ring.size
+    return {"earlier_passes": round(passes, 4), "seen_before": known / max(drawn, 1)}
 
 
 def _describe(shard: Shard, checksum: str) -> InputFile:

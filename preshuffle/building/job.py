@@ -9,7 +9,7 @@ from preshuffle import storage
 from preshuffle.building.settings import Settings, TextSettings, TokenSettings
 from preshuffle.filtering.filters import Filters, load_filters
 from preshuffle.formats.layout import token_type
-from preshuffle.formats.manifest import TokenizerSpec
+from preshuffle.formats.manifest import StageRecord, TokenizerSpec
 from preshuffle.planning.settings import SelectionSettings
 from preshuffle.reading.records import RECORD_WEIGHT
 from preshuffle.reading.settings import LabelSettings
@@ -104,6 +104,10 @@ class Job(TokenJob, DatasetRun):
     settings: Settings
     # Of what the filters took from files: evaluation texts, the code of a user's function.
     filters_checksum: str
+    stage: StageRecord | None = None
+    first_uid: int = 0
+    # The most texts that its ancestors can tell a stage of.
+    history_rows: int = 0
 
 
 _NO_LABELS = LabelSettings()

@@ -1,12 +1,12 @@
 """All that happens before the pipeline runs: checks, the tokenizer, the list of tasks."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from preshuffle import options, storage
-from preshuffle.building import rerun
-from preshuffle.building.estimate import refuse_full_disk
+from preshuffle.building import ancestry, history, rerun
+from preshuffle.building.estimate import Usage, refuse_full_disk
 from preshuffle.building.filters import check_fields, evaluation_shards, prepare_filters
 from preshuffle.building.job import Job, TextJob, TokenJob
 from preshuffle.building.pretokenized import refuse_text_settings
@@ -17,6 +17,7 @@ from preshuffle.formats.hashing import checksum
 from preshuffle.formats.layout import layout_warnings
 from preshuffle.formats.manifest import Manifest, TokenizerSpec
 from preshuffle.formats.metadata import to_json
+from preshuffle.formats.stages import Stage, end_of
 from preshuffle.messages import warn
 from preshuffle.planning.mixing import check_names
 from preshuffle.reading.advice import input_warnings
@@ -62,7 +63,7 @@ class Inputs:
         """Epochs can make much work of little input."""
         if not isinstance(asked := self.settings, Settings):
             return 0
-        return (asked.steps or 0) * asked.batch_size * asked.row_length // 4
+        return (asked.wanted_steps or 0) * asked.batch_size * asked.row_length // 4
 
     def divide_shards(self, job: TextJob) -> None:
         """Writes the job's tasks. It will now run, so the warnings are due."""
@@ -100,7 +101,7 @@ def require_input(settings: Settings) -> None:
         raise UsageError("--input is required: name a file, a folder, a glob or a URL")
 
 
-def find_inputs(settings: Settings, exclude: list[str]) -> TokenInputs:
+def find_inputs(settings: Settings, exclude: list[str], ancestors: list[Stage]) -> TokenInputs:
     """Without `settings.input`, the documents are to come from the caller's own graph."""
     listing = (
         find_shards(settings, settings, exclude=exclude) if settings.input else Listing([], [])
@@ -112,27 +113,44 @@ def find_inputs(settings: Settings, exclude: list[str]) -> TokenInputs:
     tokenizer, tokenizer_file = resolve_tokenizer(
         settings, settings.tokenizer_engine, own_special_tokens=truncates
     )
+    ancestry.check_tokenizer(ancestors, tokenizer)
     if truncates and settings.row_length <= len(tokenizer.prefix + tokenizer.suffix):
         raise UsageError(f"--seq-length {settings.seq_length} holds only special tokens; raise it")
     filters = prepare_filters(settings)
     check_fields(settings, settings, listing.shards)
     warnings = input_warnings(listing, settings) + eos_warnings(settings, tokenizer, tokenizer_file)
-    warnings += layout_warnings(settings.batches_per_chunk, settings.steps)
+    warnings += layout_warnings(settings.batches_per_chunk, settings.wanted_steps)
+    warnings += ancestry.warnings(ancestors, settings, tokenizer)
+    if ancestors:
+        settings = replace(settings, from_step=end_of(ancestors)[0])
     return TokenInputs(settings, listing, filters, warnings, tokenizer, tokenizer_file)
 
 
-def new_build(settings: Settings, inputs: TokenInputs, run: Run, replaces: str | None) -> Job:
-    fields = {"part_size": settings.part_size, "filters_checksum": checksum(inputs.filters)}
-    return inputs.new_token_job(run, Job, replaces=replaces, **fields)
+def new_build(
+    settings: Settings, inputs: TokenInputs, run: Run, replaces: str | None, ancestors: list[Stage]
+) -> Job:
+    return inputs.new_token_job(
+        run,
+        Job,
+        replaces=replaces,
+        part_size=settings.part_size,
+        filters_checksum=checksum(inputs.filters),
+        stage=ancestry.stage_record(settings, ancestors),
+        first_uid=end_of(ancestors)[1],
+        history_rows=sum(stage.manifest.accounts.documents.kept for stage in ancestors),
+    )
 
 
 def launch_build(settings: Settings, run: Run) -> Job | None:
     """Returns a job that is ready to run, or None if the output is what was asked for."""
-    inputs = find_inputs(settings, run.own_folders)
+    ancestors = ancestry.find_ancestors(settings)
+    inputs = find_inputs(settings, run.own_folders, ancestors)
     shards = inputs.listing.shards
 
     def difference(old: Manifest) -> str | None:
-        return rerun.difference(old, settings, inputs.tokenizer, checksum(inputs.filters), shards)
+        return rerun.stage_difference(old, ancestry.stage_record(settings, ancestors)) or (
+            rerun.difference(old, settings, inputs.tokenizer, checksum(inputs.filters), shards)
+        )
 
     old, is_built = rerun.find_dataset(
         run, settings, shards, difference, evaluation_shards(settings)
@@ -141,9 +159,11 @@ def launch_build(settings: Settings, run: Run) -> Job | None:
         rerun.refuse_missing_texts(settings, old)
         return None
     begin(run)
-    job = new_build(settings, inputs, run, old.build_id if old else None)
+    job = new_build(settings, inputs, run, old.build_id if old else None, ancestors)
     clear_other_stores(job)
-    refuse_full_disk(job, shards)
+    refuse_full_disk(job, shards, Usage.of(ancestors))
+    if ancestors:
+        history.write_tables(job, ancestors)
     inputs.divide_shards(job)
     return job
 

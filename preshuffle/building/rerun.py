@@ -1,5 +1,6 @@
 """Decides whether a dataset may be written to its output, and whether it is there already."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from preshuffle.formats.layout import DETOKENIZED_FOLDER, INDEX_MAPS_FOLDER
 from preshuffle.formats.manifest import (
     InputFile,
     Manifest,
+    StageRecord,
     TokenizerSpec,
     as_recorded,
     find_manifest,
@@ -18,6 +20,9 @@ from preshuffle.formats.manifest import (
 from preshuffle.reading.shards import Shard
 from preshuffle.running.datasets import refuse_foreign_files, refuse_unusable
 from preshuffle.running.run import Run, clear_scratch
+
+# Or else compared by what they lead to.
+_NOT_IN_THE_ROWS = ("after", "from_step", "stage", "max_passes")
 
 
 def find_dataset(
@@ -34,15 +39,17 @@ def find_dataset(
     folder = run.output.folder
     old = find_manifest(folder)
     refuse_foreign_files(folder, old)
-    if old is None or settings.overwrite:
-        refuse_unusable(folder)
-        _refuse_replacing(folder, old, [*inputs, *also_read])
-        return old, False
-    if reason := difference(old) or _files_difference(run, old, inputs):
-        raise UsageError(f"{settings.output} {reason}; pass --overwrite to replace it")
-    if storage.is_local(run.output.folder):
-        clear_scratch(run)
-    return old, True
+    # One --overwrite serves all stages of a file, so a named one is replaced only if it differs.
+    if old and (getattr(settings, "stage", None) or not settings.overwrite):
+        if not (reason := difference(old) or _files_difference(run, old, inputs)):
+            if storage.is_local(run.output.folder):
+                clear_scratch(run)
+            return old, True
+        if not settings.overwrite:
+            raise UsageError(f"{settings.output} {reason}; pass --overwrite to replace it")
+    refuse_unusable(folder)
+    _refuse_replacing(folder, old, [*inputs, *also_read])
+    return old, False
 
 
 def _refuse_replacing(folder: str, old: Manifest | None, inputs: Sequence[Shard]) -> None:
@@ -66,6 +73,14 @@ def refuse_missing_texts(settings: Settings, old: Manifest) -> None:
         )
 
 
+def stage_difference(old: Manifest, stage: StageRecord | None) -> str | None:
+    if not (old.stage and stage):
+        return None if old.stage == stage else f"was {'not ' * bool(stage)}built as a stage"
+    if old.stage.lineage != stage.lineage:
+        return "was built after another parent, or from another step"
+    return None if old.stage.parent == stage.parent else "names its parent by another path"
+
+
 def difference(
     old: Manifest,
     settings: Settings,
@@ -77,10 +92,14 @@ def difference(
     asked = as_recorded(options.values(settings, *DATA_GROUPS))
     defaults = options.values(Settings(), *DATA_GROUPS)
     # The same tokenizer under another name or revision gives the same rows.
-    for name in sorted(asked.keys() - {"tokenizer", "tokenizer_revision"}):
+    for name in sorted(asked.keys() - {"tokenizer", "tokenizer_revision", *_NOT_IN_THE_ROWS}):
         was = old.settings.get(name, defaults[name])
         if _meaning(name, was, settings) != _meaning(name, asked[name], settings):
             return f"was built with --{name.replace('_', '-')} {was}, not {asked[name]}"
+    most = math.inf if settings.max_passes is None else settings.max_passes + 0.001
+    for name, source in old.sources.items():
+        if source.written and source.earlier_passes + source.passes > most:
+            return f"goes through source {name!r} more often than --max-passes"
     if old.tokenizer is None or old.tokenizer.hash != tokenizer.hash:
         return "was built with another tokenizer"
     if old.filters_checksum != filters_checksum:

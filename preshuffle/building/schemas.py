@@ -23,6 +23,12 @@ _COLUMNS = {
     "start": pa.int64(),
     "kept": pa.bool_(),
     "held_out": pa.bool_(),
+    # How much of the text earlier stages have trained on, in 1,024ths of a pass; -1 if held out.
+    "seen": pa.int64(),
+    # Which of those stages, from 0; its spans of a document, and the tokens in them.
+    "ancestor": pa.int16(),
+    "spans": pa.int64(),
+    "covered": pa.int64(),
     # How many records this one stands for, or 0 if it is not the first of a crowd.
     "crowd": pa.int64(),
     # Positions among the schedule's sources, and in SPLITS.
@@ -51,6 +57,12 @@ INDEX = _schema("hash_high hash_low length file line source id dropped detail")
 NUMBERED = pa.schema([*INDEX, *_schema("document block start")])
 ROUTED = pa.schema([*NUMBERED, *_schema("crowd")])
 SELECTED = pa.schema([*NUMBERED, *_schema("copy held_out")])
+# A stage's: an ancestor's documents and spans, then its texts. Those join the records, and each has
+# nulls in the other's columns.
+USES = _schema("document hash_high hash_low length held_out spans covered")
+HISTORY = _schema("hash_high hash_low ancestor seen")
+ROUTED_WITH_HISTORY = pa.schema([*ROUTED, *_schema("ancestor seen")])
+SELECTED_WITH_HISTORY = pa.schema([*SELECTED, *_schema("seen")])
 # What `tokenize` sends back to a block.
 VERDICTS = _schema("document kept held_out")
 # A row for each pass of each document in a stream.

@@ -65,6 +65,15 @@ class RunSettings(WorkerSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ParentSettings(Group):
+    """What any command needs to read a run."""
+
+    parent: tuple[str, ...] = option(
+        (), "Where an earlier stage is now, if it has moved. Repeat it for several.", metavar="DIR"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class TextSettings(ReadSettings, FilterSettings, WorkerSettings):
     """What any command needs to read documents."""
 

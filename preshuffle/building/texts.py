@@ -33,7 +33,7 @@ def write_text_part(
         writer = ChecksumWriter(file)
         with pa.ipc.new_stream(writer, schema, options=options) as stream:
             for batch, rows in batches:
-                uids = batch * layout.batch_size + np.arange(len(rows))
+                uids = layout.uid_of(batch) + np.arange(len(rows))
                 columns = [uids, np.full(len(rows), batch), decoder.decode_rows(rows)]
                 stream.write_batch(pa.record_batch(columns, schema=schema))
     return TextPart(url, writer.checksum)

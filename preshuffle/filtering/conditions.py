@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from preshuffle.errors import UsageError
@@ -15,13 +15,17 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 
 @dataclass(frozen=True)
 class Condition:
-    """One --keep-if or --drop-if. `given` is the flag and its value, for messages."""
+    """One --keep-if or --drop-if. `given` is the flag and its value, for messages.
+
+    With a `source`, it says nothing of the documents of other sources.
+    """
 
     given: str
     keep: bool
     field: str
     sign: str
     values: tuple[str, ...]
+    source: str | None = None
 
     @property
     def needs_number(self) -> bool:
@@ -58,6 +62,14 @@ class Condition:
     @functools.cached_property
     def _bound(self) -> float:
         return min(self._numbers)
+
+
+def parse_source_condition(text: str, *, keep: bool) -> Condition:
+    flag, (source, _, condition) = f"--source-{'keep' if keep else 'drop'}-if", text.partition("=")
+    if not _SYNTAX.fullmatch(condition) or source.endswith(("<", ">", "!")):
+        raise UsageError(f"{flag} takes NAME=CONDITION, such as 'web=score>=0.5', not {text!r}")
+    found = parse_condition(condition, keep=keep)
+    return replace(found, given=f"{flag} {text}", source=source)
 
 
 def parse_condition(text: str, *, keep: bool) -> Condition:

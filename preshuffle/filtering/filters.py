@@ -85,9 +85,11 @@ def _by_field(
 ) -> Iterator[Verdict]:
     name, values = snake_case(condition.field), documents.field_values(view.table, condition.field)
     failed, missing = (f"field_{name}", condition.given), (f"missing_{name}", condition.given)
+    sources = None if condition.source is None else view.table["source"].to_pylist()
     for row in rows:
-        holds = condition.holds(values[row])
-        if holds is not None:
+        if sources and sources[row] != condition.source:
+            yield None
+        elif (holds := condition.holds(values[row])) is not None:
             yield None if holds == condition.keep else failed
         elif on_missing == "stop":
             raise view.error(row, _no_value(condition, values[row]))

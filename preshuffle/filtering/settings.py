@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from preshuffle.errors import UsageError
-from preshuffle.filtering.conditions import Condition, parse_condition
+from preshuffle.filtering.conditions import Condition, parse_condition, parse_source_condition
 from preshuffle.options import Group, option
 
 
@@ -30,6 +30,14 @@ class FilterSettings(Group):
         (),
         "Drop documents whose field meets this condition. Repeat it for several.",
         metavar="CONDITION",
+    )
+    source_keep_if: tuple[str, ...] = option(
+        (),
+        "--keep-if for the documents of one source, such as 'web=score>=0.5'.",
+        metavar="NAME=CONDITION",
+    )
+    source_drop_if: tuple[str, ...] = option(
+        (), "--drop-if for the documents of one source.", metavar="NAME=CONDITION"
     )
     on_missing_field: Literal["stop", "drop", "keep"] = option(
         "stop",
@@ -98,8 +106,12 @@ class FilterSettings(Group):
     @property
     def drops_documents(self) -> bool:
         by_length = self.min_doc_length or self.max_doc_length
-        return bool(by_length or self.keep_if or self.drop_if or self.reads_texts)
+        return bool(by_length or self.field_conditions() or self.reads_texts)
 
     def field_conditions(self) -> list[Condition]:
-        keep = [parse_condition(text, keep=True) for text in self.keep_if]
-        return keep + [parse_condition(text, keep=False) for text in self.drop_if]
+        return [
+            *(parse_condition(text, keep=True) for text in self.keep_if),
+            *(parse_condition(text, keep=False) for text in self.drop_if),
+            *(parse_source_condition(text, keep=True) for text in self.source_keep_if),
+            *(parse_source_condition(text, keep=False) for text in self.source_drop_if),
+        ]

@@ -86,6 +86,13 @@ def _paragraphs(manifest: Manifest) -> Iterator[str]:
         "model trains on them: each step reads the rows of one `batch_idx`. Each file is named "
         "after the checkpoint that has seen all of it."
     )
+    if manifest.stage and (parent := manifest.stage.parent):
+        first = manifest.splits["train"].layout.first_batch
+        yield (
+            f"This stage holds a run's batches from {first:,} on. preshuffle reads the earlier "
+            f"ones from its parent, {_code(parent.path)}, whose "
+            f"content hash is {_code(parent.content_hash)}."
+        )
     yield _table(
         ["Split", "Batches", "Rows in a batch", "Tokens in a row", "Tokens", "Passes"],
         (

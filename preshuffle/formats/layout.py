@@ -1,15 +1,17 @@
 """The schema, the file names and the batch-to-file arithmetic, for writer and readers alike."""
 
 import re
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
+from preshuffle.arrays import Ints
 from preshuffle.formats.metadata import Count, Positive, TokenId
 
 Split = Literal["train", "validation"]
+_Numbers = TypeVar("_Numbers", int, Ints)
 _MOST_ROW_GROUPS = 2**15 - 1
 SPLITS: tuple[Split, ...] = ("train", "validation")
 FOLDERS: dict[Split, str] = {"train": "data", "validation": "validation"}
@@ -62,7 +64,7 @@ class Chunk(msgspec.Struct, frozen=True):
 
 
 class Layout(msgspec.Struct, frozen=True, kw_only=True):
-    """The shape of one split."""
+    """The shape of one split. A later stage goes on from its parent's numbers."""
 
     split: Split
     rows: Count
@@ -71,6 +73,8 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     batches_per_chunk: Positive
     highest_id: TokenId
     short_rows: bool = False
+    first_batch: Count = 0
+    first_uid: Count = 0
 
     @property
     def batches(self) -> int:
@@ -78,7 +82,12 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def chunk_count(self) -> int:
-        return -(-self.batches // self.batches_per_chunk)
+        return self.chunk_of(self.numbers.stop - 1) + 1
+
+    @property
+    def numbers(self) -> range:
+        """The `batch_idx` of each batch."""
+        return range(self.first_batch, self.first_batch + self.batches)
 
     @property
     def schema(self) -> pa.Schema:
@@ -90,17 +99,31 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
         return range(1 if self.short_rows else self.row_length, self.row_length + 1)
 
     def uids(self, batches: range) -> range:
-        size = self.batch_size
-        return range(batches.start * size, min(batches.stop * size, self.rows))
+        start, stop = (
+            (n - self.first_batch) * self.batch_size for n in (batches.start, batches.stop)
+        )
+        return range(self.first_uid + start, self.first_uid + min(stop, self.rows))
+
+    def uid_of(self, batch: int) -> int:
+        """Returns the uid of a batch's first row."""
+        return self.uids(range(batch, batch)).start
+
+    def batch_of(self, uids: _Numbers) -> _Numbers:
+        return (uids - self.first_uid) // self.batch_size + self.first_batch
+
+    def chunk_of(self, batches: _Numbers) -> _Numbers:
+        return batches // self.batches_per_chunk - self.first_batch // self.batches_per_chunk
 
     def chunk(self, number: int) -> Chunk:
         """Returns chunk `number`, which is named after the checkpoint that has seen all of it.
 
-        With 2,187 batches, 1,000 to a chunk: train-001000, train-002000 and train-002187.
+        With 2,187 batches, 1,000 to a chunk: train-001000, train-002000 and train-002187. A stage
+        that goes on from there begins with train-003000.
         """
-        first = number * self.batches_per_chunk
-        batches = range(first, min(first + self.batches_per_chunk, self.batches))
-        width = max(6, len(str(self.batches)))
+        size, held = self.batches_per_chunk, self.numbers
+        first = (held.start // size + number) * size
+        batches = range(max(first, held.start), min(first + size, held.stop))
+        width = max(6, len(str(held.stop)))
         path = f"{FOLDERS[self.split]}/{self.split}-{batches.stop:0{width}}.parquet"
         return Chunk(path, batches, self.uids(batches))
 

@@ -29,7 +29,8 @@ from preshuffle.messages import quoted
 
 EngineName = Literal["gigatoken", "tokie", "reference"]
 SENTENCEPIECE_FILE = "tokenizer.model"
-FORMAT_VERSION = 1
+# A stage of a run has version 2, and any other dataset version 1.
+STAGE_VERSION = 2
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True):
@@ -95,6 +96,8 @@ class SplitSummary(msgspec.Struct, frozen=True, kw_only=True):
     tokens: Count
     content_hash: Hex
     epoch_first_batches: list[Count]
+    source_uids: dict[str, tuple[Count, Count]] = {}
+    """If each row has one source: where each source's rows start and stop."""
 
 
 class SourceSummary(msgspec.Struct, frozen=True, kw_only=True):
@@ -106,6 +109,23 @@ class SourceSummary(msgspec.Struct, frozen=True, kw_only=True):
     asked_share: Share
     achieved_share: Share
     passes: Share
+    earlier_passes: Share = 0.0
+    """Those of earlier stages, over the same documents."""
+    seen_before: Share = 0.0
+    """The share of the tokens drawn that an earlier stage had trained on."""
+
+
+class Parent(msgspec.Struct, frozen=True, kw_only=True):
+    path: str
+    content_hash: Hex
+
+
+class StageRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """`lineage` is a checksum of all that the stage took from its ancestors."""
+
+    name: str | None
+    parent: Parent | None
+    lineage: Hex
 
 
 class DocumentAccounts(msgspec.Struct, frozen=True, kw_only=True):
@@ -160,7 +180,7 @@ def _imbalances(name: str, came: int, went: int) -> list[str]:
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The contents of manifest.json. docs/format.md describes each field."""
 
-    format_version: Positive = FORMAT_VERSION
+    format_version: Positive = 1
     build_id: Hex
     content_hash: Hex
     splits: dict[Split, SplitSummary]
@@ -174,6 +194,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     inputs: list[InputFile]
     passed_over: list[str]
     records_reused: Count = 0
+    stage: StageRecord | None = None
     checksum: Hex | None = None
 
     @property
@@ -234,7 +255,7 @@ def convert_manifest(fields: Any) -> Manifest:
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if not isinstance(version, int):
         raise ValueError("it has no format_version")
-    if version > FORMAT_VERSION:
+    if version > STAGE_VERSION:
         raise DataError(f"{MANIFEST} has format version {version}; upgrade preshuffle to read it")
     manifest = convert_checked(fields, Manifest)
     for problem in itertools.chain(_check_figures(manifest), _check_files(manifest)):
@@ -251,13 +272,18 @@ def _check_figures(manifest: Manifest) -> Iterator[str]:
         yield "its content_hash is not that of the train split"
     elif not train.batches or train.layout.rows != train.batches * train.layout.batch_size:
         yield f"{train.layout.rows:,} train rows are not {train.batches:,} whole batches"
+    if (manifest.format_version == STAGE_VERSION) != bool(manifest.stage):
+        yield "its format_version does not fit its stage"
     for split, summary in manifest.splits.items():
         layout = summary.layout
+        goes_on = bool(split == "train" and manifest.stage and manifest.stage.parent)
         shortest, longest = layout.row_lengths[0], layout.row_lengths[-1]
         if not (
             (layout.split, layout.batches) == (split, summary.batches)
             and layout.rows * shortest <= summary.tokens <= layout.rows * longest
             and layout.batch_size * longest <= LARGEST_BATCH_TOKENS
+            and bool(layout.first_batch) == bool(layout.first_uid) == goes_on
+            and all(start <= stop <= layout.rows for start, stop in summary.source_uids.values())
             and _asked_for(layout, manifest.settings)
             and (spec is None or spec.highest_id == layout.highest_id)
         ):

@@ -1,13 +1,18 @@
 """The tables that say where every token came from, and what became of every record."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from preshuffle.formats.hashing import ChecksumWriter
-from preshuffle.formats.layout import DOCUMENTS_FOLDER
+from preshuffle import storage
+from preshuffle.errors import DataError
+from preshuffle.formats.hashing import ChecksumWriter, checksum
+from preshuffle.formats.layout import DOCUMENTS_FOLDER, SPANS_FOLDER
+from preshuffle.formats.manifest import OutputFile
+from preshuffle.formats.parquet import ParquetFile, on_bad_bytes
 
 # A row for each record read, and for each further document that it was split into.
 DOCUMENTS_SCHEMA = pa.schema(
@@ -38,6 +43,7 @@ SPANS_SCHEMA = pa.schema(
         "epoch": pa.int32(),
     }
 )
+_SCHEMAS = {DOCUMENTS_FOLDER: DOCUMENTS_SCHEMA, SPANS_FOLDER: SPANS_SCHEMA}
 _FEW_VALUES = ["file", "source", "split", "dropped", "epoch", "batch_idx"]
 _WORTH_STATISTICS = ["document", "split", "uid", "batch_idx", "hash_high"]
 
@@ -58,3 +64,21 @@ def table_writer(file: ChecksumWriter, schema: pa.Schema) -> Iterator[Callable[[
         write_statistics=_WORTH_STATISTICS,
     ) as writer:
         yield lambda table: writer.write_table(table.select(schema.names).cast(schema))
+
+
+def open_table(root: str, file: OutputFile) -> ParquetFile:
+    """Reads a file of either table into memory, if its checksum holds."""
+    damaged = functools.partial(damaged_table, root, file.path)
+    data = storage.read(storage.join(root, file.path))
+    if checksum(data) != file.checksum:
+        raise damaged("it does not match its checksum")
+    with on_bad_bytes(damaged):
+        parquet = ParquetFile(pa.BufferReader(data))
+    if not parquet.schema_arrow.equals(_SCHEMAS[file.path.partition("/")[0]]):
+        raise damaged("it has other columns")
+    return parquet
+
+
+def damaged_table(root: str, path: str, cause: object) -> DataError:
+    url = storage.shown(storage.join(root, path))
+    return DataError(f"{url} is damaged ({cause}); run `preshuffle verify`")

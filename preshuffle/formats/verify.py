@@ -22,34 +22,42 @@ from preshuffle.formats.layout import (
     Chunk,
     Layout,
 )
-from preshuffle.formats.manifest import Manifest, OutputFile, SplitSummary, read_manifest
+from preshuffle.formats.manifest import Manifest, OutputFile, SplitSummary
 from preshuffle.formats.parquet import ParquetFile
+from preshuffle.formats.stages import Places, read_run
 
 _MOST_PROBLEMS_SHOWN = 20
 
 
-def verify(dataset: str | os.PathLike[str]) -> Manifest:
-    """Reads all of a dataset and returns its manifest.
+def verify(dataset: str | os.PathLike[str], *, parent: Places = ()) -> Manifest:
+    """Reads all of a dataset, and of any earlier stages, and returns its manifest.
 
     Checks sizes, checksums, file names, the schema, row groups, the continuity of uid and
     batch_idx, row lengths, the range of ids, the content hash and the accounts. Raises DataError
-    with a line for each damaged file.
+    with a line for each damaged file. `parent` names ancestors that have moved.
     """
     root = storage.absolute(os.fspath(dataset))
     find_journal(storage.join(root, SCRATCH_FOLDER, JOURNAL), PUBLISHED_PATHS)
-    manifest = read_manifest(root)
+    run, lines = read_run(root, parent), []
+    for stage in run:
+        folder = "" if stage.root == root else storage.join(storage.shown(stage.root), "")
+        problems = _find_problems(stage.root, stage.manifest)
+        lines += [f"{folder}{path}: {fault}" for path, fault in problems.items()]
+    if len(lines) > _MOST_PROBLEMS_SHOWN:
+        lines[_MOST_PROBLEMS_SHOWN:] = [f"and {len(lines) - _MOST_PROBLEMS_SHOWN} more"]
+    if lines:
+        raise DataErrors(lines)
+    return run[-1].manifest
+
+
+def _find_problems(root: str, manifest: Manifest) -> dict[str, str]:
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         faults = threads.map(lambda file: _check_file(root, file), manifest.files)
         problems = {f.path: fault for f, fault in zip(manifest.files, faults, strict=True) if fault}
         problems |= dict(_check_names(root, manifest))
         for summary in manifest.splits.values():
             problems |= dict(_check_rows(root, summary, problems, threads))
-    lines = [f"{path}: {fault}" for path, fault in problems.items()]
-    if len(lines) > _MOST_PROBLEMS_SHOWN:
-        lines[_MOST_PROBLEMS_SHOWN:] = [f"and {len(lines) - _MOST_PROBLEMS_SHOWN} more"]
-    if lines:
-        raise DataErrors(lines)
-    return manifest
+    return problems
 
 
 def _check_file(root: str, file: OutputFile) -> str | None:

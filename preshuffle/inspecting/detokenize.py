@@ -9,6 +9,7 @@ from preshuffle.building.texts import TextPart, join_text_parts, write_text_part
 from preshuffle.formats.hashing import file_checksum
 from preshuffle.formats.layout import DETOKENIZED_FOLDER, Chunk
 from preshuffle.formats.manifest import Manifest, OutputFile, read_manifest
+from preshuffle.formats.stages import Stage
 from preshuffle.inspecting.sweep import BatchRange, batch_ranges, choose_workers, sweep
 from preshuffle.running.datasets import (
     DatasetOutput,
@@ -32,15 +33,16 @@ def detokenize(root: str, workers: int | None = None) -> tuple[Manifest, int]:
         refuse_foreign_files(root, manifest)
         refuse_unusable(root, [DETOKENIZED_FOLDER])
         begin(run)
-        if files := list(_stage(root, manifest, run.staging, choose_workers(manifest, workers))):
+        if files := list(_stage(root, manifest, run.staging, workers)):
             publish(run.output, extension(run, manifest, files))
         return read_manifest(root), len(files)
 
 
-def _stage(root: str, manifest: Manifest, staging: str, workers: int) -> Iterator[OutputFile]:
+def _stage(root: str, manifest: Manifest, staging: str, asked: int | None) -> Iterator[OutputFile]:
     """Joins each chunk in this process, while the workers decode what comes next."""
-    whole = _whole_files(root, manifest)
-    wanted = [s for s in batch_ranges(root, manifest, workers) if s.chunk.text_path not in whole]
+    alone = [Stage(root, manifest, manifest.splits["train"].layout.numbers)]
+    whole, workers = _whole_files(root, manifest), choose_workers(alone, asked)
+    wanted = [s for s in batch_ranges(alone, workers) if s.chunk.text_path not in whole]
     decoded = sweep(_decode, wanted, workers, staging)
     for chunk, parts in itertools.groupby(decoded, key=lambda each: each[0]):
         yield join_text_parts(staging, chunk, _removing(part for _, part in parts))

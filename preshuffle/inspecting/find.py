@@ -7,8 +7,8 @@ import msgspec
 
 from preshuffle.arrays import Tokens
 from preshuffle.errors import UsageError
-from preshuffle.formats.layout import Split
-from preshuffle.formats.manifest import Manifest
+from preshuffle.formats.layout import SPLITS, Split
+from preshuffle.formats.stages import Stage, stretches
 from preshuffle.inspecting.sweep import BatchRange, batch_ranges, sweep
 from preshuffle.inspecting.tables import Document, Provenance
 from preshuffle.tokenizing.decoder import Decoder, dataset_decoder
@@ -37,22 +37,25 @@ class Findings(msgspec.Struct, kw_only=True):
     hits: list[Hit] = msgspec.field(default_factory=list)
 
 
-def find(
-    root: str, manifest: Manifest, phrase: str, *, ignore_case: bool, limit: int, workers: int
-) -> Findings:
+def find(run: list[Stage], phrase: str, *, ignore_case: bool, limit: int, workers: int) -> Findings:
     """Searches every row of every split. A phrase that a row's edge cuts in two is not found."""
     if not phrase:
         raise UsageError("the phrase is empty")
-    forms = dict.fromkeys([phrase, dataset_decoder(root, manifest).as_stored(phrase)])
+    forms = dict.fromkeys(
+        [phrase, dataset_decoder(run[-1].root, run[-1].manifest).as_stored(phrase)]
+    )
     pattern = re.compile("|".join(map(re.escape, forms)), re.IGNORECASE if ignore_case else 0)
     total = Findings()
-    for found in sweep(_search, batch_ranges(root, manifest, workers), workers, pattern, limit):
+    for found in sweep(_search, batch_ranges(run, workers), workers, pattern, limit):
         total.matches += found.matches
         total.rows += found.rows
         total.hits += found.hits[: limit - len(total.hits)]
         for split, batches in found.batches.items():
             total.batches.setdefault(split, []).extend(batches)
-    _add_origins(Provenance(root, manifest), total.hits)
+    for split in SPLITS:
+        for stretch in stretches(run, split):
+            hits = [hit for hit in total.hits if hit.split == split and hit.uid in stretch.uids]
+            _add_origins(Provenance(stretch.stage, run), hits)
     return total
 
 
@@ -71,7 +74,7 @@ def _search(part: BatchRange, pattern: re.Pattern[str], limit: int) -> Findings:
                 hit = Hit(
                     split=layout.split,
                     batch_idx=batch,
-                    uid=batch * layout.batch_size + rank,
+                    uid=layout.uid_of(batch) + rank,
                     matches=matches,
                     position=_token_at(decoder, rows[rank], text[: first.start() + 1]),
                     excerpt=text[start : first.end() + _CONTEXT_CHARACTERS],

@@ -2,6 +2,8 @@
 
 import importlib.resources
 import os
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +16,9 @@ from preshuffle import storage
 from preshuffle.arrays import Ints, column
 from preshuffle.errors import UsageError
 from preshuffle.formats import card
-from preshuffle.formats.layout import DOCUMENTS_FOLDER, SPANS_FOLDER
+from preshuffle.formats.layout import DOCUMENTS_FOLDER
 from preshuffle.formats.manifest import Manifest
+from preshuffle.formats.stages import Stage
 from preshuffle.inspecting.show import show_rows
 from preshuffle.inspecting.tables import Provenance
 from preshuffle.messages import amount, inert
@@ -92,47 +95,59 @@ def document_lengths(provenance: Provenance) -> list[LengthBin]:
     return [LengthBin(2**n, int(documents[n]), int(tokens[n])) for n in every]
 
 
-def largest_sources(manifest: Manifest) -> list[str]:
-    return sorted(manifest.sources, key=lambda name: -manifest.sources[name].written)[:MOST_SOURCES]
+def largest_sources(run: list[Stage]) -> list[str]:
+    written = Counter[str]()
+    for stage in run:
+        share = len(stage.batches) / stage.layout.batches
+        written.update({name: int(s.written * share) for name, s in stage.manifest.sources.items()})
+    return [name for name, _ in written.most_common(MOST_SOURCES)]
 
 
-def source_mix(provenance: Provenance, manifest: Manifest) -> list[Mix]:
+def source_mix(run: list[Stage]) -> list[Mix]:
+    """Goes over the whole run. No stretch crosses from one stage into the next."""
+    names, size = largest_sources(run), -(-run[-1].batches.stop // _MOST_STRETCHES)
+    tables = [Provenance(stage, run) for stage in run if stage.batches]
+    return [mix for each in tables if each.exists for mix in _stage_mix(each, names, size)]
+
+
+def _stage_mix(provenance: Provenance, names: list[str], size: int) -> Iterator[Mix]:
     """Holds a byte for each record, and one row group."""
-    if not provenance.exists:
-        return []
-    names, counts = largest_sources(manifest), manifest.accounts.documents
-    source_of = np.zeros(counts.listed, np.uint8)
+    stage = provenance.stage
+    source_of = np.zeros(stage.manifest.accounts.documents.listed, np.uint8)
     for table in provenance.scan(DOCUMENTS_FOLDER, ["document", "source"]):
         ranks = pc.index_in(table["source"], pa.array(names, pa.string())).fill_null(len(names))
         source_of[column(table, "document")] = ranks.to_numpy()
-    batches = range(manifest.splits["train"].batches)
-    size, width = -(-len(batches) // _MOST_STRETCHES), len(names) + 1
-    stretches = [batches[first : first + size] for first in batches[::size]]
+    batches, width = stage.batches, len(names) + 1
+    stretches = [batches[first : first + size] for first in range(0, len(batches), size)]
     tokens = np.zeros(len(stretches) * width, np.int64)
-    for table in provenance.scan(SPANS_FOLDER, ["split", "batch_idx", "document", "length"]):
-        train = table.filter(pc.equal(table["split"], "train"))
-        cells = column(train, "batch_idx") // size * width + source_of[column(train, "document")]
-        tokens += _sums(cells, column(train, "length"), len(tokens))
-    return list(map(Mix, stretches, tokens.reshape(-1, width).tolist()))
+    for spans in (spans for split, spans in provenance.scan_spans() if split == "train"):
+        cells = (column(spans, "batch_idx") - batches.start) // size * width
+        cells += source_of[column(spans, "document")]
+        tokens += _sums(cells, column(spans, "length"), len(tokens))
+    return map(Mix, stretches, tokens.reshape(-1, width).tolist())
 
 
 def _sums(bins: Ints, values: Ints, count: int) -> Ints:
     return np.bincount(bins, values, count).astype(np.int64)
 
 
-def write_report(root: str, manifest: Manifest, url: str, samples: int) -> None:
+def write_report(run: list[Stage], url: str, samples: int) -> None:
     storage.check_writable(os.path.dirname(storage.absolute(url)))
     if storage.exists(url) and storage.read(url, 0, len(_START)) != _START:
         raise UsageError(f"{storage.shown(url)} exists and is no report; choose another --output")
     if storage.is_local(url):
         storage.remove_abandoned(os.path.dirname(storage.absolute(url)))
-    storage.write(url, render_report(root, manifest, samples).encode())
+    storage.write(url, render_report(run, samples).encode())
 
 
-def render_report(root: str, manifest: Manifest, samples: int) -> str:
-    provenance, train = Provenance(root, manifest), manifest.splits["train"]
-    samples = min(samples, train.layout.rows)
-    uids = [n * (train.layout.rows - 1) // max(1, samples - 1) for n in range(samples)]
+def render_report(run: list[Stage], samples: int) -> str:
+    root, manifest, rows = run[-1].root, run[-1].manifest, run[-1].uids.stop
+    provenance, train, samples = (
+        Provenance(run[-1], run),
+        manifest.splits["train"],
+        min(samples, rows),
+    )
+    uids = [n * (rows - 1) // max(1, samples - 1) for n in range(samples)]
     return _template().render(
         name=storage.shown(root).rstrip("/").rpartition("/")[2],
         manifest=manifest,
@@ -140,9 +155,10 @@ def render_report(root: str, manifest: Manifest, samples: int) -> str:
         document_funnel=document_funnel(manifest),
         token_funnel=token_funnel(manifest),
         lengths=document_lengths(provenance),
-        sources=largest_sources(manifest),
-        mix=source_mix(provenance, manifest),
-        rows=show_rows(root, manifest, "train", uids),
+        sources=largest_sources(run),
+        stages=[stage for stage in run if stage.batches],
+        mix=source_mix(run),
+        rows=show_rows(run, "train", uids),
         settings=list(card.settings(manifest)),
     )
 

@@ -1,15 +1,16 @@
 """What a step saw: rows as text, cut at the documents' boundaries."""
 
+import itertools
 from collections import defaultdict
 
 import msgspec
 
 from preshuffle.arrays import Tokens
 from preshuffle.errors import UsageError
-from preshuffle.formats.layout import Layout, Split
-from preshuffle.formats.manifest import Manifest
+from preshuffle.formats.layout import Split
+from preshuffle.formats.stages import Stage, Stretch, stretches
 from preshuffle.inspecting.tables import Document, Provenance, Span
-from preshuffle.loading.dataset import Dataset
+from preshuffle.loading.dataset import stretch_reader
 from preshuffle.tokenizing.decoder import dataset_decoder
 
 
@@ -32,30 +33,37 @@ class ShownRow(msgspec.Struct, frozen=True, kw_only=True):
     spans: list[Passage]
 
 
-def show_batch(root: str, manifest: Manifest, split: Split, batch: int) -> list[ShownRow]:
-    layout = _layout_with(manifest, split, "--batch", [batch])
-    rows = zip(layout.uids(range(batch, batch + 1)), Dataset(root, split).rows(batch), strict=True)
-    return _show(root, manifest, layout, dict(rows))
+def show_batch(run: list[Stage], split: Split, batch: int) -> list[ShownRow]:
+    layout = _stretch_with(run, split, "--batch", batch).layout
+    return show_rows(run, split, list(layout.uids(range(batch, batch + 1))))
 
 
-def show_rows(root: str, manifest: Manifest, split: Split, uids: list[int]) -> list[ShownRow]:
-    layout, dataset = _layout_with(manifest, split, "--uid", uids), Dataset(root, split)
-    return _show(root, manifest, layout, {uid: dataset.row(uid) for uid in uids})
+def show_rows(run: list[Stage], split: Split, uids: list[int]) -> list[ShownRow]:
+    shown = []
+    for stretch, some in itertools.groupby(
+        uids, lambda uid: _stretch_with(run, split, "--uid", uid)
+    ):
+        reader = stretch_reader(stretch)
+        places = {uid: uid - reader.catalog.uid_shift for uid in some}
+        shown += _show(
+            run, stretch, {u: reader.read(at, at + 1).tokens for u, at in places.items()}
+        )
+    return shown
 
 
-def _layout_with(manifest: Manifest, split: Split, flag: str, numbers: list[int]) -> Layout:
-    if split not in manifest.splits:
-        raise UsageError(f"this dataset has no {split} split; it has {', '.join(manifest.splits)}")
-    layout = manifest.splits[split].layout
-    count = layout.rows if flag == "--uid" else layout.batches
-    for number in (each for each in numbers if not 0 <= each < count):
-        raise UsageError(f"{flag} {number} is not in the {split} split, which has 0 to {count - 1}")
-    return layout
+def _stretch_with(run: list[Stage], split: Split, flag: str, number: int) -> Stretch:
+    if not (found := stretches(run, split)):
+        raise UsageError(f"this dataset has no {split} split; it has train")
+    for stretch in found:
+        if number in (held := stretch.uids if flag == "--uid" else stretch.batches):
+            return stretch
+    raise UsageError(f"{flag} {number} is not in the {split} split, which has 0 to {held[-1]}")
 
 
-def _show(root: str, manifest: Manifest, layout: Layout, rows: dict[int, Tokens]) -> list[ShownRow]:
-    provenance = Provenance(root, manifest)
-    decoder = dataset_decoder(root, manifest) if manifest.tokenizer else None
+def _show(run: list[Stage], stretch: Stretch, rows: dict[int, Tokens]) -> list[ShownRow]:
+    stage, layout = stretch.stage, stretch.layout
+    provenance = Provenance(stage, run)
+    decoder = dataset_decoder(stage.root, stage.manifest) if stage.manifest.tokenizer else None
     spans = provenance.spans_in(layout.split, rows)
     origins = {d.document: d for d in provenance.documents(document={s.document for s in spans})}
 
@@ -77,7 +85,7 @@ def _show(root: str, manifest: Manifest, layout: Layout, rows: dict[int, Tokens]
     return [
         ShownRow(
             split=layout.split,
-            batch_idx=uid // layout.batch_size,
+            batch_idx=layout.batch_of(uid),
             uid=uid,
             spans=passages[uid] or [passage(row, None)],
         )

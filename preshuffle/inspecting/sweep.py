@@ -6,11 +6,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from preshuffle import storage
-from preshuffle.arrays import Tokens
-from preshuffle.formats.layout import TOKENIZER_FOLDER, Chunk, Layout
-from preshuffle.formats.manifest import Manifest, TokenizerSpec
-from preshuffle.loading.dataset import Dataset
+from preshuffle.arrays import Tokens, offsets
+from preshuffle.formats.layout import SPLITS, TOKENIZER_FOLDER, Chunk, Layout
+from preshuffle.formats.manifest import TokenizerSpec
+from preshuffle.formats.stages import Stage, stretches
+from preshuffle.loading.dataset import stretch_reader
+from preshuffle.loading.reader import RowReader
 from preshuffle.running.pool import new_executor, usable_cores
 from preshuffle.tokenizing.decoder import Decoder, load_decoder
 
@@ -28,34 +32,39 @@ class BatchRange:
     layout: Layout
     chunk: Chunk
     batches: range
+    reader: RowReader
 
     def decoder(self) -> Decoder:
         url = storage.join(self.root, TOKENIZER_FOLDER, self.tokenizer.file)
         return load_decoder(self.tokenizer, url)
 
     def read(self) -> Iterator[tuple[int, Sequence[Tokens]]]:
-        dataset = Dataset(self.root, self.layout.split)
-        return ((batch, dataset.rows(batch)) for batch in self.batches)
+        for batch in self.batches:
+            rows = self.reader.batch(batch)
+            yield batch, np.split(rows.tokens, offsets(rows.lengths)[1:-1])
 
 
-def choose_workers(manifest: Manifest, asked: int | None) -> int:
-    worth_starting = 1 + manifest.accounts.tokens.written // _TOKENS_WORTH_A_PROCESS
+def choose_workers(run: Sequence[Stage], asked: int | None) -> int:
+    tokens = sum(stage.manifest.accounts.tokens.written for stage in run)
+    worth_starting = 1 + tokens // _TOKENS_WORTH_A_PROCESS
     return min(asked, max(2, worth_starting)) if asked else min(usable_cores(), worth_starting)
 
 
-def batch_ranges(root: str, manifest: Manifest, workers: int) -> list[BatchRange]:
-    """Cuts a dataset that has a tokenizer into ranges, a few at least for each worker."""
-    assert manifest.tokenizer is not None
+def batch_ranges(run: Sequence[Stage], workers: int) -> list[BatchRange]:
+    """Cuts a run that has a tokenizer into ranges, a few at least for each worker."""
     found = []
-    for summary in manifest.splits.values():
-        layout = summary.layout
+    for stretch in (each for split in SPLITS for each in stretches(run, split)):
+        layout, stage, reader = stretch.layout, stretch.stage, stretch_reader(stretch)
+        tokenizer = stage.manifest.tokenizer
+        assert tokenizer is not None
         by_size = _MOST_RANGE_TOKENS // (layout.batch_size * layout.row_length)
-        size = max(1, min(by_size, layout.batches // (4 * workers)))
-        found += [
-            BatchRange(root, manifest.tokenizer, layout, chunk, chunk.batches[first : first + size])
-            for chunk in layout.chunks()
-            for first in range(0, len(chunk.batches), size)
-        ]
+        size = max(1, min(by_size, len(stretch.batches) // (4 * workers)))
+        for chunk in layout.chunks():
+            held = range(chunk.batches.start, min(chunk.batches.stop, stretch.batches.stop))
+            found += [
+                BatchRange(stage.root, tokenizer, layout, chunk, held[first:][:size], reader)
+                for first in range(0, len(held), size)
+            ]
     return found
 
 

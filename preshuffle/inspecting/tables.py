@@ -1,6 +1,5 @@
 """Reads `documents/` and `spans/`, a file at a time, and each only if its checksum holds."""
 
-import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -10,17 +9,14 @@ import pyarrow.compute as pc
 
 from preshuffle import storage
 from preshuffle.errors import DataError
-from preshuffle.formats.hashing import checksum
 from preshuffle.formats.layout import DOCUMENTS_FOLDER, SPANS_FOLDER, Split
-from preshuffle.formats.manifest import Manifest
-from preshuffle.formats.parquet import ParquetFile, on_bad_bytes
-from preshuffle.formats.provenance import DOCUMENTS_SCHEMA, SPANS_SCHEMA
-
-_SCHEMAS = {DOCUMENTS_FOLDER: DOCUMENTS_SCHEMA, SPANS_FOLDER: SPANS_SCHEMA}
+from preshuffle.formats.parquet import ParquetFile
+from preshuffle.formats.provenance import damaged_table, open_table
+from preshuffle.formats.stages import Stage, stretches
 
 
-class Document(msgspec.Struct, frozen=True, kw_only=True):
-    """A row of `documents/`. `hash` is the XXH3-128 of its text."""
+class Document(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A row of `documents/`. `hash` is the XXH3-128 of its text. Only a run has a `stage`."""
 
     document: int
     file: str
@@ -32,6 +28,7 @@ class Document(msgspec.Struct, frozen=True, kw_only=True):
     split: Split | None
     dropped: str | None
     detail: str | None
+    stage: str | None = None
 
 
 class Span(msgspec.Struct, frozen=True, kw_only=True):
@@ -48,11 +45,15 @@ class Span(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Provenance:
-    """A dataset's two tables. If it has none, they read as empty."""
+    """One stage's two tables, without the spans after the fork. If it has none, they are empty."""
 
-    def __init__(self, root: str, manifest: Manifest) -> None:
-        self._root = root
-        self._manifest = manifest
+    def __init__(self, stage: Stage, run: Sequence[Stage]) -> None:
+        self.stage, self._root, manifest = stage, stage.root, stage.manifest
+        self._manifest, self._label = manifest, stage.name if len(run) > 1 else None
+        evaluated = any(each.stage is stage for each in stretches(run, "validation"))
+        chunks = [chunk for chunk in stage.layout.chunks() if chunk.batches.start in stage.batches]
+        chunks += manifest.splits["validation"].layout.chunks() if evaluated else []
+        self._spans = {chunk.spans_path for chunk in chunks}
         self._files = {file.path: file for file in manifest.files}
         self.exists = manifest.has(DOCUMENTS_FOLDER) and manifest.has(SPANS_FOLDER)
 
@@ -67,7 +68,11 @@ class Provenance:
     def documents(self, **wanted: Collection[Any]) -> list[Document]:
         """Returns, in input order, the documents that have a wanted value in each named column."""
         found = [
-            Document(hash=f"{row.pop('hash_high'):016x}{row.pop('hash_low'):016x}", **row)
+            Document(
+                hash=f"{row.pop('hash_high'):016x}{row.pop('hash_low'):016x}",
+                stage=self._label,
+                **row,
+            )
             for row in self._select(self._paths(DOCUMENTS_FOLDER), wanted)
         ]
         return sorted(found, key=lambda each: each.document)
@@ -75,12 +80,13 @@ class Provenance:
     def spans_of(self, documents: Collection[int]) -> list[Span]:
         """Returns the spans of these documents, in the order of the rows."""
         rows = self._select(self._paths(SPANS_FOLDER), {"document": documents})
-        return [Span(**row) for row in rows]
+        spans = (Span(**row) for row in rows)
+        return [s for s in spans if s.split != "train" or s.batch_idx in self.stage.batches]
 
     def spans_in(self, split: Split, uids: Collection[int]) -> list[Span]:
         """Returns the spans that make up these rows, in order."""
         layout = self._manifest.splits[split].layout
-        chunks = {uid // layout.batch_size // layout.batches_per_chunk for uid in uids}
+        chunks = {layout.chunk_of(layout.batch_of(uid)) for uid in uids}
         paths = [layout.chunk(number).spans_path for number in sorted(chunks) if self.exists]
         return [Span(**row) for row in self._select(paths, {"uid": uids})]
 
@@ -89,8 +95,17 @@ class Provenance:
         for parquet in self._open(self._paths(folder)):
             yield from (parquet.group(n, columns) for n in range(parquet.num_row_groups))
 
+    def scan_spans(self) -> Iterator[tuple[Split, pa.Table]]:
+        """Yields `batch_idx`, `document` and `length` of all spans, some of one split at a time."""
+        for spans in self.scan(SPANS_FOLDER, ["split", "batch_idx", "document", "length"]):
+            if len(spans) and spans["split"][0].as_py() == "validation":
+                yield "validation", spans
+            else:
+                yield "train", spans.filter(pc.less(spans["batch_idx"], self.stage.batches.stop))
+
     def _paths(self, folder: str) -> list[str]:
-        return [path for path in self._files if path.startswith(f"{folder}/") and self.exists]
+        paths = [path for path in self._files if path.startswith(f"{folder}/") and self.exists]
+        return [path for path in paths if folder != SPANS_FOLDER or path in self._spans]
 
     def _select(
         self, paths: Sequence[str], wanted: dict[str, Collection[Any]]
@@ -105,24 +120,15 @@ class Provenance:
     def _open(self, paths: Sequence[str]) -> Iterator[ParquetFile]:
         rows, counts = 0, self._manifest.accounts.documents
         for path in paths:
-            file, damaged = self._files[path], functools.partial(self._damaged, path)
-            data = storage.read(storage.join(self._root, path))
-            if checksum(data) != file.checksum:
-                raise damaged("it does not match its checksum")
-            with on_bad_bytes(damaged):
-                parquet = ParquetFile(pa.BufferReader(data))
-            if not parquet.schema_arrow.equals(_SCHEMAS[path.partition("/")[0]]):
-                raise damaged("it has other columns")
+            parquet = open_table(self._root, self._files[path])
             rows += parquet.metadata.num_rows
             yield parquet
         # What a user's own step removed has no row.
         fits = 0 <= counts.listed - rows <= counts.dropped.get("removed", 0)
         if paths and paths == self._paths(DOCUMENTS_FOLDER) and not fits:
-            raise self._damaged(DOCUMENTS_FOLDER, f"it has {rows:,} of {counts.listed:,} rows")
-
-    def _damaged(self, path: str, cause: str) -> DataError:
-        url = storage.shown(storage.join(self._root, path))
-        return DataError(f"{url} is damaged ({cause}); run `preshuffle verify`")
+            raise damaged_table(
+                self._root, DOCUMENTS_FOLDER, f"it has {rows:,} of {counts.listed:,} rows"
+            )
 
 
 def _matches(parquet: ParquetFile, group: int, sets: dict[str, pa.Array]) -> Any:

@@ -1,13 +1,14 @@
 """Which steps saw a document, or why none did."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import msgspec
 
 from preshuffle import storage
 from preshuffle.errors import UsageError
 from preshuffle.formats.hashing import checksum
-from preshuffle.formats.manifest import Manifest, as_recorded
+from preshuffle.formats.manifest import as_recorded
+from preshuffle.formats.stages import Stage
 from preshuffle.inspecting.tables import Document, Provenance, Span
 
 _MOST_NAMES = 5
@@ -26,34 +27,67 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
 class Tracer:
     """Each method returns the matching documents and, for a dropped duplicate, the kept copy."""
 
-    def __init__(self, root: str, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self._provenance = Provenance(root, manifest).required()
+    def __init__(self, run: list[Stage]) -> None:
+        self._stages = [_StageTracer(Provenance(stage, run).required()) for stage in run]
 
     def by_id(self, value: str) -> list[Trace]:
-        if not self._manifest.settings.get("id_field"):
+        if not any(each.manifest.settings.get("id_field") for each in self._stages):
             raise UsageError("this dataset was built without --id-field; use --line or --text")
-        return self._trace(self._provenance.documents(id=[value]))
+        return _joined([each.trace(each.provenance.documents(id=[value])) for each in self._stages])
 
     def by_line(self, place: str) -> list[Trace]:
         file, _, line = place.rpartition(":")
         if not (file and line.isdecimal() and len(line) < 19):
             raise UsageError(f"--line takes FILE:N, such as 00.jsonl.zst:17, not {place!r}")
-        return self._trace(self._provenance.documents(line=[int(line)], file=[self._shard(file)]))
+        found, refusals = [], []
+        for each in self._stages:
+            try:
+                name = each.shard(file)
+            except UsageError as error:  # Stages need not read the same shards.
+                refusals.append(error)
+            else:
+                found.append(each.trace(each.provenance.documents(line=[int(line)], file=[name])))
+        if not found:
+            raise refusals[-1]
+        return _joined(found)
 
     def by_text(self, *spellings: bytes) -> list[Trace]:
-        return self._trace(self._with_hashes(set(map(checksum, spellings))))
+        hashes = set(map(checksum, spellings))
+        return _joined([each.trace(each.with_hashes(hashes)) for each in self._stages])
 
     @property
     def has_pairs(self) -> bool:
-        return any(each.name.lower().endswith(".idx") for each in self._manifest.inputs)
+        inputs = (file for each in self._stages for file in each.manifest.inputs)
+        return any(file.name.lower().endswith(".idx") for file in inputs)
 
-    def _shard(self, file: str) -> str:
+
+def _joined(stages: list[list[Trace]]) -> list[Trace]:
+    """Gives a record that several stages have read the fate of the first that has it in a row."""
+    records = defaultdict(list)
+    for traces in stages:
+        ranks = Counter[tuple[str, int, str]]()
+        for trace in traces:
+            ranks[place := (trace.origin.file, trace.origin.line, trace.origin.hash)] += 1
+            records[place, ranks[place]].append(trace)
+    return [
+        msgspec.structs.replace(
+            next((each for each in fates if each.spans), fates[-1]),
+            spans=[span for each in fates for span in each.spans],
+        )
+        for fates in records.values()
+    ]
+
+
+class _StageTracer:
+    def __init__(self, provenance: Provenance) -> None:
+        self.provenance, self.manifest = provenance, provenance.stage.manifest
+
+    def shard(self, file: str) -> str:
         """Takes a shard's name, its path or URL, or an end of that which fits no other shard.
 
         The path of a member may follow that of an archive.
         """
-        inputs = self._manifest.inputs
+        inputs = self.manifest.inputs
         names: list[str] = []
         for end in (end for end in range(len(file), 0, -1) if file[end : end + 1] in "/"):
             url = storage.shown(storage.absolute(file[:end]))
@@ -71,16 +105,16 @@ class Tracer:
         some = (names or [each.name for each in inputs])[:_MOST_NAMES]
         raise UsageError(f"{problem} named {file}; give a name such as {', '.join(some)}")
 
-    def _with_hashes(self, hashes: set[str]) -> list[Document]:
+    def with_hashes(self, hashes: set[str]) -> list[Document]:
         highs = {int(digest[:16], 16) for digest in hashes}
-        return [d for d in self._provenance.documents(hash_high=highs) if d.hash in hashes]
+        return [d for d in self.provenance.documents(hash_high=highs) if d.hash in hashes]
 
-    def _trace(self, documents: list[Document]) -> list[Trace]:
-        copies = self._with_hashes({d.hash for d in documents if d.dropped == "duplicate"})
+    def trace(self, documents: list[Document]) -> list[Trace]:
+        copies = self.with_hashes({d.hash for d in documents if d.dropped == "duplicate"})
         originals = {d.hash: d for d in copies if d.dropped in (None, "not_sampled")}
         by_number = {d.document: d for d in [*documents, *originals.values()]}
         spans = defaultdict(list)
-        for span in self._provenance.spans_of([n for n, d in by_number.items() if not d.dropped]):
+        for span in self.provenance.spans_of([n for n, d in by_number.items() if not d.dropped]):
             spans[span.document].append(span)
         return [
             self._describe(document, spans[number], originals.get(document.hash))
@@ -88,14 +122,16 @@ class Tracer:
         ]
 
     def _describe(self, document: Document, spans: list[Span], original: Document | None) -> Trace:
-        layout = self._manifest.splits["train"].layout
+        layout = self.manifest.splits["train"].layout
         first = min((span.batch_idx for span in spans if span.split == "train"), default=None)
-        chunk = None if first is None else layout.chunk(first // layout.batches_per_chunk)
+        chunk = None if first is None else layout.chunk(layout.chunk_of(first))
         duplicate = document.dropped == "duplicate"
         return Trace(
             origin=document,
             spans=spans,
             first_step=None if first is None else first + 1,
-            first_checkpoint=chunk.batches.stop if chunk else None,
+            first_checkpoint=min(chunk.batches.stop, self.provenance.stage.batches.stop)
+            if chunk
+            else None,
             duplicate_of=original.document if original and duplicate else None,
         )

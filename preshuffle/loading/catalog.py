@@ -1,7 +1,7 @@
 """Finds which chunk holds which rows: from the manifest, or else from the chunks themselves.
 
 A row's *place* is `batch_idx * batch_size` plus its number within the batch. That is its uid,
-except in a bare folder whose uids start from another number.
+except in a bare folder whose uids start from another number, or after a change of batch size.
 """
 
 import itertools
@@ -14,10 +14,11 @@ import numpy as np
 from preshuffle import storage
 from preshuffle.arrays import column
 from preshuffle.errors import DataError
-from preshuffle.formats.layout import FOLDERS, MANIFEST, SCRATCH_FOLDER, Split
+from preshuffle.formats.layout import FOLDERS, MANIFEST, SCRATCH_FOLDER, Layout, Split
 from preshuffle.formats.manifest import Manifest
 from preshuffle.loading.chunks import NUMBERS, OpenChunk
 from preshuffle.loading.fetching import ChunkFile, Fetcher
+from preshuffle.messages import listed
 
 _FOOTERS_AT_ONCE = 16
 
@@ -43,19 +44,16 @@ class Catalog(msgspec.Struct, frozen=True):
         return range(self.chunks[0].places.start, self.chunks[-1].places.stop)
 
 
-def from_manifest(url: str, split: Split, manifest: Manifest) -> Catalog:
-    if split not in manifest.splits:
-        raise DataError(
-            f"{storage.shown(url)} has no {split} split; build it with --validation-fraction"
-        )
-    layout = manifest.splits[split].layout
+def from_manifest(url: str, layout: Layout, manifest: Manifest) -> Catalog:
     files = {file.path: file for file in manifest.files}
+    shift = layout.first_uid - layout.first_batch * layout.batch_size
     chunks = []
     for chunk in layout.chunks():
-        listed = files[chunk.path]
-        file = ChunkFile(storage.join(url, chunk.path), listed.size, listed.checksum)
-        chunks.append(ListedChunk(file, chunk.uids, listed.footer_checksum))
-    return Catalog(chunks, layout.batch_size, row_lengths=layout.row_lengths)
+        stored = files[chunk.path]
+        file = ChunkFile(storage.join(url, chunk.path), stored.size, stored.checksum)
+        places = range(chunk.uids.start - shift, chunk.uids.stop - shift)
+        chunks.append(ListedChunk(file, places, stored.footer_checksum))
+    return Catalog(chunks, layout.batch_size, shift, layout.row_lengths)
 
 
 def from_bare_folder(url: str, split: Split, fetcher: Fetcher) -> Catalog:
@@ -97,7 +95,9 @@ def _list_files(url: str, split: Split, fetcher: Fetcher) -> list[ChunkFile]:
         pattern = re.compile(rf"{folder}{split}-[^/]*\.parquet")
         if names := list(filter(pattern.fullmatch, entries)):
             return [ChunkFile(storage.join(url, name), *entries[name]) for name in names]
-    if storage.is_web(url):
+    if within := [name.partition("/")[0] for name in entries if name.partition("/")[2] == MANIFEST]:
+        lacks = f"holds the datasets {listed(within)}; name one, such as the last stage of a run"
+    elif storage.is_web(url):
         lacks = f"has no {MANIFEST}, and a web server cannot be listed; check the URL"
     else:
         lacks = f"holds neither {MANIFEST} nor {split}-*.parquet; check the path"
@@ -107,8 +107,8 @@ def _list_files(url: str, split: Split, fetcher: Fetcher) -> list[ChunkFile]:
 def _first_batch(chunks: list[ListedChunk], fetcher: Fetcher) -> tuple[int, int]:
     """Returns the number and the size of the first batch, however many row groups it spans."""
     first, size = None, 0
-    for listed in chunks:
-        chunk = OpenChunk(fetcher, listed.file, None)
+    for each in chunks:
+        chunk = OpenChunk(fetcher, each.file, None)
         for group in np.flatnonzero(np.diff(chunk.starts)).tolist():
             numbers = column(chunk.read(group, NUMBERS), "batch_idx")
             first = int(numbers[0]) if first is None else first

@@ -6,6 +6,7 @@ import numpy as np
 
 from preshuffle.arrays import Ints
 from preshuffle.errors import UsageError
+from preshuffle.formats.manifest import Manifest
 from preshuffle.formats.order import keyed, mix, salt
 from preshuffle.loading.boundaries import Boundaries, Flags, bounds_of, positions
 from preshuffle.loading.dataset import Dataset
@@ -19,9 +20,12 @@ IGNORED = -100
 
 
 class Collator:
-    def __init__(self, dataset: Dataset, settings: BatchSettings) -> None:
+    """For the rows of the stage that has this `manifest`."""
+
+    def __init__(
+        self, dataset: Dataset, manifest: Manifest | None, settings: BatchSettings
+    ) -> None:
         self._settings = settings
-        manifest = dataset.manifest
         tokenizer = manifest.tokenizer if manifest else None
         self._pad_id = dataset.pad_id if settings.pad_id is None else settings.pad_id
         self._boundaries = Boundaries.of(manifest, settings.eos_id)

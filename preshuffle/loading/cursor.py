@@ -1,12 +1,12 @@
 """How far training has come: the loader's only state."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from preshuffle.errors import UsageError
+from preshuffle.formats.stages import Stretch
 from preshuffle.loading.feed import Feed, Position
 from preshuffle.loading.settings import at_least
 
@@ -32,26 +32,32 @@ class Cursor:
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self.position = Position(0, 0)
         self._loop = 0
+        self._move(0, 0)
+        # That of the last batch handed over, or before any, that of the first to come.
+        self.stage = feed.stage_at(0)
 
     def __len__(self) -> int:
-        return len(self._feed.step_rows(0)) * self._feed.parts
+        return sum(len(rows) * parts for rows, parts in self._feed.steps(0))
 
     def __iter__(self) -> Iterator[Position]:
-        epoch, rows = self.position.epoch, self._feed.step_rows(self.position.row)
-        return (Position(epoch, row, part) for row in rows for part in range(self._feed.parts))
+        epoch, steps = self.position.epoch, self._feed.steps(self.position.row)
+        return (Position(epoch, r, p) for rows, parts in steps for r in rows for p in range(parts))
 
     def seek(self, step: int) -> None:
         """Moves to where a run stands after `step` steps, of any number of epochs."""
-        dataset, rows = self._feed.dataset, self._feed.step_rows(0)
+        dataset, stages = self._feed.dataset, [rows for rows, _ in self._feed.steps(0)]
         # A bare folder may begin later in the run.
-        first, within = divmod(dataset.first_batch * dataset.batch_size, rows.step)
+        first, within = divmod(dataset.first_batch * dataset.batch_size, size := stages[0].step)
         if within:
-            raise UsageError(f"{dataset} begins within a step of {rows.step} rows; drop start_step")
+            raise UsageError(f"{dataset} begins within a step of {size} rows; drop start_step")
         at_least(first, start_step=step)
-        epoch, rank = divmod(int(step) - first, len(rows))
-        self._move(epoch, rows[rank])
+        epoch, rank = divmod(int(step) - first, sum(map(len, stages)))
+        for rows in stages:
+            if 0 <= rank < len(rows):
+                self._move(epoch, rows[rank])
+            rank -= len(rows)
+        self.stage = self._feed.stage_at(self.position.row)
 
     def follow(self, batches: Iterable[T]) -> Iterator[T]:
         """Yields `batches`, which are those of this cursor's steps, and moves past each."""
@@ -60,13 +66,14 @@ class Cursor:
 
     def _follow(self, batches: Iterator[T], loop: int) -> Iterator[T]:
         # Checked before a batch is taken: persistent workers serve old and new loops alike.
-        parts = itertools.cycle(reversed(range(self._feed.parts)))
-        size = self._feed.order.global_batch_size
+        part = 0
         while loop == self._loop:
             if (batch := next(batches, None)) is None:
                 return
-            if next(parts) == 0:
-                self._move(self.position.epoch, self.position.row + size)
+            epoch, row = self.position.epoch, self.position.row
+            self.stage = self._feed.stage_at(row)
+            if not (part := (part + 1) % self.stage.parts):
+                self._move(epoch, min(row + self.stage.size, self.stage.rows.stop))
             yield batch
         raise UsageError(
             "the loader was iterated anew or given a state during this loop; "
@@ -74,18 +81,48 @@ class Cursor:
         )
 
     def state_dict(self) -> dict[str, Any]:
+        order, last = self._feed.order, self._feed.dataset._stretches[-1:]
+        shuffle: tuple[int | None, int | None] = None, None
+        if order.shuffle_seed is not None:
+            shuffle = int(order.shuffle_seed), int(order.shuffle_window)
+        state = _State(self.position.epoch, self.position.row, self._identity(*last), *shuffle)
+        return msgspec.structs.asdict(state)
+
+    def _identity(self, stretch: Stretch | None = None) -> str:
+        """Names the rows of the run that ends with this stretch."""
         dataset, order = self._feed.dataset, self._feed.order
-        if dataset.manifest:
-            identity = dataset.manifest.splits[dataset.split].content_hash
+        if stretch:
+            identity = stretch.stage.manifest.splits[dataset.split].content_hash
         else:
             identity = f"{dataset.num_rows} rows from batch {dataset.first_batch}"
-        if order.shuffle_seed is None:
-            state = _State(self.position.epoch, self.position.row, identity, None, None)
-        else:
-            identity += f" in batches of {dataset.batch_size}"
-            shuffle = int(order.shuffle_seed), int(order.shuffle_window)
-            state = _State(self.position.epoch, self.position.row, identity, *shuffle)
-        return msgspec.structs.asdict(state)
+        if order.shuffle_seed is not None:
+            identity += f" in batches of {(stretch.layout if stretch else dataset).batch_size}"
+        return identity if order.source is None else f"{identity} of source {order.source}"
+
+    def _taken_over(self, state: _State) -> _State:
+        """Makes the state of an ancestor one of this run, if that has come the same way so far."""
+        dataset = self._feed.dataset
+        for stage in dataset.stages[:-1] if dataset.split == "train" else ():
+            if state.dataset != self._identity(Stretch(stage, stage.layout, stage.batches)):
+                continue
+            own_end = stage.layout.uids(stage.layout.numbers).stop
+            shared = min(
+                own_end,
+                *(s.layout.first_uid for s in dataset.stages[dataset.stages.index(stage) + 1 :]),
+            )
+            # After its last batch, a loader stands at the start of its next epoch.
+            row = own_end * state.epoch + state.row
+            # A shuffle depends on how many batches a stage has.
+            if row > shared or (state.shuffle_seed is not None and shared != own_end):
+                raise UsageError(
+                    f"the state is of stage {stage.name}, {'shuffled, ' * (row <= shared)}at row "
+                    f"{row:,}, and this run forks from that at row {shared:,}; resume from an "
+                    "unshuffled state that lies before the fork"
+                )
+            return msgspec.structs.replace(
+                state, epoch=0, row=row, dataset=self.state_dict()["dataset"]
+            )
+        return state
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         try:
@@ -94,11 +131,11 @@ class Cursor:
             raise UsageError(
                 f"not a loader's state ({error}); give one from state_dict()"
             ) from None
-        own = self.state_dict()
+        own, state = self.state_dict(), self._taken_over(state)
         for name in ("shuffle_seed", "shuffle_window", "dataset"):
-            if saved[name] != own[name]:
+            if (value := getattr(state, name)) != own[name]:
                 raise UsageError(
-                    f"the state has {name} {saved[name]!r} and this loader has {own[name]!r}; "
+                    f"the state has {name} {value!r} and this loader has {own[name]!r}; "
                     f"resume with the same {name}"
                 )
         if state.row > self._feed.dataset.num_rows:
@@ -108,8 +145,8 @@ class Cursor:
             )
         self._loop += 1
         self._move(state.epoch, state.row)
+        self.stage = self._feed.stage_at(self.position.row)
 
     def _move(self, epoch: int, row: int) -> None:
-        self.position = (
-            Position(epoch, int(row)) if self._feed.step_rows(row) else Position(epoch + 1, 0)
-        )
+        steps = self._feed.steps(int(row))
+        self.position = Position(epoch + (not steps), (steps or self._feed.steps(0))[0][0].start)

@@ -10,15 +10,19 @@ import numpy as np
 
 from preshuffle import storage
 from preshuffle.arrays import Ints, Tokens, offsets
-from preshuffle.errors import UsageError
+from preshuffle.errors import DataError, UsageError
 from preshuffle.formats.layout import SPLITS, Split
 from preshuffle.formats.manifest import Manifest, find_manifest
+from preshuffle.formats.stages import Places, Stage, Stretch, as_places, find_stages, stretches
 from preshuffle.loading import catalog
 from preshuffle.loading.cache import Cache
 from preshuffle.loading.fetching import Fetcher
 from preshuffle.loading.reader import RowReader
 from preshuffle.loading.rows import Rows
+from preshuffle.loading.segments import Segment, Segments
 from preshuffle.loading.settings import at_least
+
+_USUAL = Fetcher(cache=None, retries=2, timeout=120.0)
 
 
 class Dataset:
@@ -26,11 +30,12 @@ class Dataset:
 
     Reading a batch fetches that batch alone and checks its checksum. The arrays returned are the
     caller's to change. A Dataset can be pickled, and shared by threads. It is also a sequence of
-    rows: `dataset[uid]` is `dataset.row(uid)`.
+    rows: `dataset[uid]` is `dataset.row(uid)`. A stage is the whole run up to its end, from step 0.
 
     Args:
         path_or_url: The dataset's folder.
         split: "train" or "validation".
+        parent: Where an earlier stage is now, if it has moved. It may be a list of several.
         cache_dir: A local folder that keeps what is fetched. Processes may share it.
         cache_limit: The most bytes to keep there.
         retries: How often to repeat a request that failed, timed out or brought damaged bytes.
@@ -38,6 +43,9 @@ class Dataset:
 
     Attributes:
         manifest: None for a bare folder.
+        stages: The run's stages, each with its `name`, `batches`, `uids` and `manifest`.
+        batch_size: That of the last stage.
+        source_uids: The rows of each source, in a validation split that is built by source.
         first_batch: 0, unless a bare folder starts later.
         pad_id: The tokenizer's padding id, or else its EOS, or else 0.
     """
@@ -47,10 +55,11 @@ class Dataset:
         path_or_url: str | os.PathLike[str],
         split: Split = "train",
         *,
+        parent: Places = (),
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int = 10 * 10**9,
-        retries: int = 2,
-        timeout: float = 120.0,
+        retries: int = _USUAL.retries,
+        timeout: float = _USUAL.timeout,
     ) -> None:
         if split not in SPLITS:
             raise UsageError(f"split is {split!r}; choose {' or '.join(map(repr, SPLITS))}")
@@ -62,29 +71,51 @@ class Dataset:
         cache = None if cache_dir is None else Cache(os.fspath(cache_dir), cache_limit)
         fetcher = Fetcher(cache=cache, retries=retries, timeout=timeout)
         url = storage.absolute(os.fspath(path_or_url))
-        self.manifest: Manifest | None = fetcher.attempt(url, lambda: find_manifest(url))
-        self._url, self._fetcher = url, fetcher
+
+        def read_manifest(root: str) -> Manifest | None:
+            return fetcher.attempt(root, lambda: find_manifest(root))
+
+        self.manifest: Manifest | None = read_manifest(url)
+        self.stages: list[Stage] = []
+        if self.manifest:
+            self.stages = find_stages(url, self.manifest, as_places(parent), read_manifest)
+        self._url, self._name, self._fetcher = url, storage.shown(url), fetcher
         self._open(split)
 
     def _open(self, split: Split) -> None:
-        url, fetcher = self._url, self._fetcher
-        if self.manifest is None:
-            found = catalog.from_bare_folder(url, split, fetcher)
-        else:
-            found = catalog.from_manifest(url, split, self.manifest)
-        self._reader = RowReader(storage.shown(url), found, fetcher)
+        self._stretches = stretches(self.stages, split)
+        if self.manifest and not self._stretches:
+            raise DataError(
+                f"{self._name} has no {split} split; build it with --validation-fraction"
+            )
+        segments = [
+            Segment(
+                stretch_reader(s, self._fetcher), s.uids, s.layout.row_length, s.layout.short_rows
+            )
+            for s in self._stretches
+        ]
+        if not segments:
+            bare = catalog.from_bare_folder(self._url, split, self._fetcher)
+            reader = RowReader(self._name, bare, self._fetcher)
+            segments = [Segment(reader, range(len(bare.places)), None, True)]
+        self._segments, found = Segments(segments), segments[0].reader.catalog
+        self._first_uid = found.places.start + found.uid_shift
         self.split: Split = split
-        self.batch_size: int = found.batch_size
-        self.num_rows: int = len(found.places)
-        self.num_batches: int = -(-self.num_rows // self.batch_size)
-        self.first_batch: int = found.places.start // self.batch_size
+        self.batch_size: int = segments[-1].batch_size
+        self.num_rows: int = self._segments.num_rows
+        self.num_batches: int = len(self._segments.batches)
+        self.first_batch: int = self._segments.batches.start
+        summaries = [each.stage.manifest.splits[split] for each in self._stretches]
+        self.source_uids: dict[str, range] = {
+            name: range(*bounds) for each in summaries for name, bounds in each.source_uids.items()
+        }
         tokenizer = self.manifest.tokenizer if self.manifest else None
         ids = (tokenizer.pad_id, tokenizer.eos_id) if tokenizer else ()
         self.pad_id: int = next((each for each in ids if each is not None), 0)
 
     def __repr__(self) -> str:
-        shape = f"{self.num_batches:,} batches of {self.batch_size:,} rows"
-        return f"<Dataset {self._reader.name}, {self.split}: {shape}>"
+        sizes = " or ".join(dict.fromkeys(f"{s.batch_size:,}" for s in self._segments.all))
+        return f"<Dataset {self._name}, {self.split}: {self.num_batches:,} batches of {sizes} rows>"
 
     def __len__(self) -> int:
         return self.num_rows
@@ -93,20 +124,16 @@ class Dataset:
         return self.row(uid)
 
     def __iter__(self) -> Iterator[Tokens]:
-        held = range(self.first_batch, self.first_batch + self.num_batches)
-        return itertools.chain.from_iterable(map(self.rows, held))
+        return itertools.chain.from_iterable(map(self.rows, self._segments.batches))
 
     def batch(self, i: int) -> Tokens:
         """Returns batch `i`, a line per row, in the stored integer type.
 
-        Short rows are padded on the right with `pad_id`, to the dataset's row length or, in a
+        Short rows are padded on the right with `pad_id`, to their stage's row length or, in a
         bare folder, to the batch's longest row. `lengths` tells padding from tokens.
         """
         rows = self._batch(i)
-        if self.manifest is None:
-            width = int(rows.lengths.max())
-        else:
-            width = self.manifest.splits[self.split].layout.row_length
+        width = self._segments.at_batch(i).row_length or int(rows.lengths.max())
         return rows.padded(width, self.pad_id, rows.tokens.dtype)
 
     def lengths(self, i: int) -> Ints:
@@ -120,29 +147,34 @@ class Dataset:
 
     def row(self, uid: int) -> Tokens:
         """Returns one row, unpadded."""
-        places, shift = self._reader.catalog.places, self._reader.catalog.uid_shift
-        uids = range(places.start + shift, places.stop + shift)
-        place = index_in(uids, uid, "uid", self._reader.name) - shift
-        return self._reader.read(place, place + 1).tokens.copy()
+        uids = range(self._first_uid, self._first_uid + self.num_rows)
+        row = index_in(uids, uid, "uid", self._name) - uids.start
+        return self._segments.read(row, row + 1).tokens.copy()
 
     def batches(self, *, start: int | None = None) -> Iterator[Tokens]:
         """Yields the batches from `start` on: those that checkpoint `start` has yet to see."""
         stop = self.first_batch + self.num_batches
         start = self.first_batch if start is None else start
-        start = index_in(range(self.first_batch, stop + 1), start, "step", self._reader.name)
+        start = index_in(range(self.first_batch, stop + 1), start, "step", self._name)
         return map(self.batch, range(start, stop))
 
     def seen_by(self, step: int) -> range:
         """Returns the uids that checkpoint `step` has seen: those of the batches below `step`."""
-        found = self._reader.catalog
-        steps = range(self.first_batch + self.num_batches + 1)
-        step = index_in(steps, step, "step", self._reader.name)
-        rows = min(step * self.batch_size, found.places.stop)
-        return range(found.uid_shift, found.uid_shift + rows)
+        step = index_in(range(self._segments.batches.stop + 1), step, "step", self._name)
+        shift = self._segments.all[0].reader.catalog.uid_shift
+        if step < self.first_batch:
+            return range(shift, shift + step * self.batch_size)
+        return range(shift, self._first_uid + self._segments.rows_before(step))
 
     def _batch(self, i: int) -> Rows:
-        held = range(self.first_batch, self.first_batch + self.num_batches)
-        return self._reader.batch(index_in(held, i, "batch", self._reader.name))
+        i = index_in(self._segments.batches, i, "batch", self._name)
+        return self._segments.at_batch(i).reader.batch(i)
+
+
+def stretch_reader(stretch: Stretch, fetcher: Fetcher = _USUAL) -> RowReader:
+    stage = stretch.stage
+    found = catalog.from_manifest(stage.root, stretch.layout, stage.manifest)
+    return RowReader(storage.shown(stage.root), found, fetcher)
 
 
 def other_split(dataset: Dataset, split: Split) -> Dataset:

@@ -1,7 +1,11 @@
 """One rank's share of any global batch, as a function of where in training it falls."""
 
+import bisect
+import itertools
+
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from preshuffle.arrays import Ints, offsets
 from preshuffle.errors import UsageError
@@ -10,7 +14,9 @@ from preshuffle.loading.collating import Batch, Collator
 from preshuffle.loading.dataset import Dataset
 from preshuffle.loading.reader import ReadAhead, Recent
 from preshuffle.loading.rows import Rows
+from preshuffle.loading.segments import Segment
 from preshuffle.loading.settings import BatchSettings, OrderSettings, RankSettings, accumulation
+from preshuffle.messages import listed
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -30,29 +36,86 @@ class Feed:
     def __init__(
         self, dataset: Dataset, order: OrderSettings, batch: BatchSettings, run: RankSettings
     ) -> None:
-        size = order.global_batch_size
+        self.dataset, self.order, self._stages = dataset, order, list[StageFeed]()
+        segments = dataset._segments.all
+        manifests = [each.stage.manifest for each in dataset._stretches]
+        for segment, manifest in itertools.zip_longest(segments, manifests):
+            # No row in the middle of a run is left out.
+            own = replace(order, drop_last=order.drop_last and segment is segments[-1])
+            rows = segment.rows if order.source is None else _source_rows(dataset, order)
+            self._stages.append(
+                StageFeed(segment, rows, Collator(dataset, manifest, batch), own, run)
+            )
+        if not self.steps(0):
+            size = self._stages[0].size
+            remedy = "lower it, or set drop_last=False" if dataset.num_rows else "it has no rows"
+            raise UsageError(f"{dataset} does not fill a global_batch_size of {size}; {remedy}")
+
+    def stage_at(self, row: int) -> "StageFeed":
+        number = bisect.bisect_right(self._stages, row, key=lambda stage: stage.rows.start)
+        return self._stages[max(number - 1, 0)]
+
+    def steps(self, start: int) -> list[tuple[range, int]]:
+        """Returns, stage by stage, the rows at which steps begin, and a step's micro-batches.
+
+        They go from row `start` to the end of an epoch, and none crosses into the next stage.
+        """
+        found = ((stage.step_rows(start), stage.parts) for stage in self._stages)
+        return [(rows, parts) for rows, parts in found if rows]
+
+    def __getitem__(self, step: Position) -> Batch:
+        for stage in self._stages:
+            if stage.holds_rows and step.row not in stage.rows:
+                stage.forget()
+        return self.stage_at(step.row)[step]
+
+
+def _source_rows(dataset: Dataset, order: OrderSettings) -> range:
+    if order.source not in dataset.source_uids:
+        found = listed(dataset.source_uids)
+        raise UsageError(
+            f"{dataset} has no rows of source {order.source!r} alone (it has: {found}); they are "
+            "in the validation split of a build with --validation-by-source"
+        )
+    if order.shuffle_seed is not None:
+        raise UsageError("the rows of one source come in their stored order; drop shuffle_seed")
+    return dataset.source_uids[order.source]
+
+
+class StageFeed:
+    """The same for `rows` of one stage."""
+
+    def __init__(
+        self,
+        segment: Segment,
+        rows: range,
+        collator: Collator,
+        order: OrderSettings,
+        run: RankSettings,
+    ) -> None:
+        self.size = size = order.global_batch_size or segment.batch_size
         if size % run.world_size:
             raise UsageError(
                 f"global_batch_size is {size}; give a multiple of the world size, {run.world_size}"
             )
-        self.dataset, self.order, self._run = dataset, order, run
+        self.rows, self._segment, self._order, self._run = rows, segment, order, run
         micro_batch_size = run.micro_batch_size or size // run.world_size
         self.parts = accumulation(size, run.world_size, micro_batch_size, "micro_batch_size")
-        self._collator = Collator(dataset, batch)
+        self._collator = collator
+        self._row_length = None if segment.short_rows else segment.row_length
+        self.forget()
+
+    def forget(self) -> None:
         self._last: Recent[tuple[int, int], tuple[Rows, Ints, int]] = Recent(1)
-        self._ahead = ReadAhead(dataset._reader)
-        layout = dataset.manifest.splits[dataset.split].layout if dataset.manifest else None
-        self._row_length = layout.row_length if layout and not layout.short_rows else None
-        if not self.step_rows(0):
-            remedy = "lower it, or set drop_last=False" if dataset.num_rows else "it has no rows"
-            raise UsageError(f"{dataset} does not fill a global_batch_size of {size}; {remedy}")
+        self._ahead, self.holds_rows = ReadAhead(self._segment.reader), False
 
     def step_rows(self, start: int) -> range:
-        """Returns the row at which each step begins, from row `start` to the end of an epoch."""
-        size = self.order.global_batch_size
-        return range(start, self.dataset.num_rows - (size - 1) * self.order.drop_last, size)
+        """Returns the row at which each step begins, from row `start` on."""
+        stop = self.rows.stop - (self.size - 1) * self._order.drop_last
+        return range(max(start, self.rows.start), stop, self.size)
 
     def __getitem__(self, step: Position) -> Batch:
+        self.holds_rows = True
         rows, places, longest = self._last.get((step.epoch, step.row), lambda: self._read(step))
         part = share(len(places), step.part, self.parts)
         if part.start == part.stop:
@@ -64,7 +127,7 @@ class Feed:
 
     def _read(self, step: Position) -> tuple[Rows, Ints, int]:
         """Returns this rank's rows of a step, their places, and the longest row of any rank."""
-        run, size = self._run, self.dataset.batch_size
+        run, size = self._run, self._segment.batch_size
         places, own = self._places(step)
         # Workers take the micro-batches in turn.
         stride = max(1, run.num_workers // self.parts)
@@ -82,15 +145,15 @@ class Feed:
 
         Other ranks' rows matter only if they may be the longest of the global batch.
         """
-        dataset, order = self.dataset, self.order
-        turns = np.arange(step.row, min(step.row + order.global_batch_size, dataset.num_rows))
+        segment, order = self._segment, self._order
+        turns = np.arange(step.row, min(step.row + self.size, self.rows.stop)) - segment.rows.start
         own = share(len(turns), self._run.rank, self._run.world_size)
         if self._row_length:
             turns, own = turns[own], slice(0, own.stop - own.start)
         if order.shuffle_seed is not None:
-            shape = dataset.num_rows, dataset.batch_size, order.shuffle_window
+            shape = len(segment.rows), segment.batch_size, order.shuffle_window
             turns = reshuffled(turns, *shape, order.shuffle_seed, step.epoch)
-        return turns + dataset.first_batch * dataset.batch_size, own
+        return turns + segment.places.start, own
 
 
 def _longest(stored: list[Rows], which: Ints, within: Ints) -> int:

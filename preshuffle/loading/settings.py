@@ -17,7 +17,8 @@ def at_least(least: int, **options: int | None) -> None:
 class OrderSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Which rows make each global batch."""
 
-    global_batch_size: int
+    global_batch_size: int | None = None
+    source: str | None = None
     drop_last: bool = True
     shuffle_seed: int | None = None
     shuffle_window: int = 8

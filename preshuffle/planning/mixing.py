@@ -11,6 +11,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -34,9 +35,16 @@ class Ring:
     documents: Ints
     tokens: Ints
 
-    def __add__(self, other: "Ring") -> "Ring":
+    @classmethod
+    def of(cls, buckets: Ints, *values: Ints) -> Self:
+        """Adds up the values of each bucket."""
+        order = np.argsort(buckets)
+        starts = run_starts(buckets[order])[:-1]
+        return cls(buckets[order][starts], *(np.add.reduceat(v[order], starts) for v in values))
+
+    def __add__(self, other: Self) -> Self:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return _ring(*map(np.concatenate, pairs))
+        return self.of(*map(np.concatenate, pairs))
 
     @property
     def size(self) -> int:
@@ -52,13 +60,6 @@ class Ring:
         start = epoch * quota % self.size
         counts: Ints = (middles - start) // self.size - (middles - start - quota) // self.size
         return counts
-
-
-def _ring(buckets: Ints, documents: Ints, tokens: Ints) -> Ring:
-    order = np.argsort(buckets)
-    starts = run_starts(buckets[order])[:-1]
-    sums = (np.add.reduceat(values[order], starts) for values in (documents, tokens))
-    return Ring(buckets[order][starts], *sums)
 
 
 def buckets_of(documents: pa.Table, settings: RecipeSettings) -> Ints:
@@ -85,7 +86,7 @@ def by_source(documents: pa.Table) -> dict[str, Ints]:
 def count_rings(documents: pa.Table, settings: RecipeSettings) -> dict[str, Ring]:
     buckets, tokens = buckets_of(documents, settings), usable_tokens(documents, settings)
     return {
-        name: _ring(buckets[rows], np.ones(len(rows), np.int64), tokens[rows])
+        name: Ring.of(buckets[rows], np.ones(len(rows), np.int64), tokens[rows])
         for name, rows in by_source(documents).items()
     }
 
@@ -113,22 +114,34 @@ def set_quotas(rings: Mapping[str, Ring], settings: RecipeSettings) -> dict[str,
     repeats = settings.repeats
     wanted = {name: ring.size * repeats.get(name, Fraction(1)) for name, ring in rings.items()}
     if settings.weight:
-        wanted = _reweigh(wanted, settings.weights)
-    if settings.weight and settings.steps:
+        wanted = reweigh(wanted, settings.weights)
+    if settings.weight and (steps := settings.wanted_steps):
         # A short run drawn from a long epoch would repeat some documents and miss others.
-        needed = (settings.steps + settings.steps // 50 + 2) * settings.batch_size
+        needed = (steps + steps // 50 + 2) * settings.batch_size
         rows = sum(tokens * _rows_per_token(rings[n], settings) for n, tokens in wanted.items())
         if rows > needed:
             wanted = {name: tokens * needed / rows for name, tokens in wanted.items()}
     for name, tokens in wanted.items():
-        if tokens > MOST_PASSES * rings[name].size:
-            raise UsageError(
-                f"source {name!r} would need over {MOST_PASSES:,} passes; lower its --weight"
-            )
+        refuse_endless(name, tokens / rings[name].size)
     return {name: int(tokens) for name, tokens in wanted.items()}
 
 
-def _reweigh(sizes: dict[str, Fraction], weights: dict[str, Fraction]) -> dict[str, Fraction]:
+def refuse_endless(name: str, passes: Fraction | float) -> None:
+    if passes > MOST_PASSES:
+        raise UsageError(
+            f"source {name!r} would need over {MOST_PASSES:,} passes; lower its --weight"
+        )
+
+
+def check_passes(name: str, passes: float, most: float | None) -> None:
+    if most is not None and round(passes, 4) > most:
+        raise UsageError(
+            f"source {name!r} would get {passes:.4g} passes, and --max-passes is {most:g}; "
+            "lower its share or the steps, or add input"
+        )
+
+
+def reweigh(sizes: dict[str, Fraction], weights: dict[str, Fraction]) -> dict[str, Fraction]:
     """Shares out the same total anew. Sources without a weight share the rest by size."""
     total, rest = sum(sizes.values(), Fraction(0)), 1 - sum(weights.values(), Fraction(0))
     others = sum(tokens for name, tokens in sizes.items() if name not in weights)

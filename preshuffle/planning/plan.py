@@ -68,7 +68,11 @@ def lay_out(
 
 
 def make_plan(
-    extents: Iterable[Extent], schedule: Schedule, settings: RecipeSettings, highest_id: int
+    extents: Iterable[Extent],
+    schedule: Schedule,
+    settings: RecipeSettings,
+    highest_id: int,
+    first_uid: int = 0,
 ) -> Plan:
     ordered = sorted(extents, key=lambda extent: extent.partition)
     sizes = [0] * len(schedule.streams)
@@ -82,12 +86,18 @@ def make_plan(
         rows = written = packing.whole_rows(size, settings.stride, settings.row_length)
         if stream.split == "train":
             rows = written = rows - rows % settings.batch_size
-            if settings.steps:
-                written = min(rows, settings.steps * settings.batch_size - totals["train"])
-        if not rows and not stream.epoch:
-            raise too_little(stream, settings)
-        placed.append(PlacedStream(stream, rows, written, totals[stream.split], partition_starts))
+            if steps := settings.wanted_steps:
+                written = min(rows, steps * settings.batch_size - totals["train"])
+            # An epoch is cut after its rows are shuffled, and a stage before.
+            rows = written if settings.is_stage else rows
+            if not rows and not stream.epoch:
+                raise too_little(stream, settings)
+        uid = totals[stream.split] + first_uid * (stream.split == "train")
+        placed.append(PlacedStream(stream, rows, written, uid, partition_starts))
         totals[stream.split] += written
+    # A later stage can do with its parent's validation rows.
+    if totals.get("validation") == 0 and not settings.after:
+        raise too_little(max(schedule.streams, key=lambda s: (s.split, s.tokens)), settings)
     layouts = {
         split: Layout(
             split=split,
@@ -97,8 +107,11 @@ def make_plan(
             batches_per_chunk=settings.batches_per_chunk,
             highest_id=highest_id,
             short_rows=settings.packing != "concat",
+            first_batch=(settings.from_step or 0) * (split == "train"),
+            first_uid=first_uid * (split == "train"),
         )
         for split, rows in totals.items()
+        if rows
     }
     whole_tokens = sum(extent.whole_tokens for extent in ordered)
     return Plan(placed, layouts, whole_tokens, sum(extent.tokens for extent in ordered))
@@ -149,10 +162,12 @@ class Parts:
 
     def holding(self, splits: Ints, uids: Ints) -> Ints:
         """Returns the part of each row. `splits` are positions in SPLITS."""
-        shape = self.layouts["train"]
-        chunks, batches = divmod(uids // shape.batch_size, shape.batches_per_chunk)
-        chunks += splits.astype(np.int64) * _SPLIT_CHUNKS
-        return chunks * self._per_chunk + batches // self.batches_per_part
+        shape, training = self.layouts["train"], splits == SPLITS.index("train")
+        batches = np.where(training, shape.batch_of(uids), uids // shape.batch_size)
+        chunks, within = divmod(batches, shape.batches_per_chunk)
+        chunks += np.where(training, shape.chunk_of(0), _SPLIT_CHUNKS)
+        parts: Ints = chunks * self._per_chunk + within // self.batches_per_part
+        return parts
 
     def chunk_of(self, part: int) -> int:
         return part // self._per_chunk
@@ -164,8 +179,12 @@ class Parts:
 
     def batches(self, part: int) -> tuple[Layout, range]:
         layout, number = self.locate(self.chunk_of(part))
-        first = part % self._per_chunk * self.batches_per_part
-        return layout, layout.chunk(number).batches[first : first + self.batches_per_part]
+        held = layout.chunk(number).batches
+        # A stage's first chunk may lack its first batches.
+        first = (
+            part % self._per_chunk * self.batches_per_part - held.start % layout.batches_per_chunk
+        )
+        return layout, held[max(first, 0) : first + self.batches_per_part]
 
 
 def plan_parts(

@@ -21,6 +21,10 @@ def select(index: pa.Table, settings: SelectionSettings, special_tokens: int) ->
         index = drop(index, column(index, "copy") > 0, "duplicate")
     draws = keyed(salt("validation"), column(index, "hash_high"), column(index, "hash_low"))
     held_out = draws >> np.uint64(11) < int(settings.validation_fraction * 2**53)
+    if "seen" in index.column_names:
+        # What earlier stages have done with a text stands.
+        seen = column(index, "seen")
+        held_out = np.where(seen == 0, held_out, seen < 0)
     return with_columns(index, held_out=held_out)
 
 

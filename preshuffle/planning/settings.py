@@ -1,6 +1,7 @@
 """Settings that are decided on the document index: which documents, how often, in what rows."""
 
 import math
+import re
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
@@ -10,6 +11,9 @@ from preshuffle.formats import LARGEST_BATCH_TOKENS
 from preshuffle.options import Group, given_flags, option
 
 MOST_PASSES = 100_000
+_AMOUNT = re.compile(
+    r"([0-9]{1,20}(?:\.[0-9]{1,20})?(?:e\+?[0-9]{1,2})?) ?([KMBT]?)", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,9 +113,42 @@ class SelectionSettings(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecipeSettings(RowSettings, SelectionSettings):
+class StageSettings(Group):
+    """Stages."""
+
+    after: str | None = option(
+        None,
+        "Go on from this dataset: number on from its batches, draw the documents that it has seen "
+        "least, and keep to its hold-out.",
+        metavar="DIR",
+    )
+    from_step: int | None = option(
+        None, "With --after, branch off after N steps of that run. Default: at its end.", minimum=1
+    )
+    stage: str | None = option(
+        None,
+        "Name this stage. Without --after it is the first, and draws whole documents too, so that "
+        "later stages need repeat none. `stages:` in a config file sets this.",
+        metavar="NAME",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.after == "" or (self.from_step and not self.after):
+            raise UsageError("a stage needs its parent: give --after and a dataset")
+
+    @property
+    def is_stage(self) -> bool:
+        return bool(self.after or self.stage)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeSettings(RowSettings, SelectionSettings, StageSettings):
     """Selecting and mixing."""
 
+    validation_by_source: bool = option(
+        False, "Give each source validation rows of its own, so that it can be evaluated alone."
+    )
     repeat: tuple[str, ...] = option(
         (), "Give a source this many passes in an epoch, such as wiki=2.5.", metavar="NAME=X"
     )
@@ -122,18 +159,45 @@ class RecipeSettings(RowSettings, SelectionSettings):
     )
     steps: int | None = option(
         None,
-        "Write exactly N batches, with as many epochs as that takes. Default: one epoch.",
+        "Write exactly N batches, with as many epochs as that takes. Default: one epoch, or in a "
+        "stage all that has not been seen.",
         minimum=1,
+    )
+    tokens: str | None = option(
+        None,
+        "In place of --steps: the fewest steps that train on so many tokens, such as 10B. A step "
+        "has --batch-size times --seq-length.",
+        metavar="AMOUNT",
+    )
+    max_passes: float | None = option(
+        None,
+        "Refuse a mixture that would go through a source more often, earlier stages included.",
+        minimum=0,
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.steps and self.tokens is not None:
+            raise UsageError("--steps and --tokens both say how long to train; give one")
+        if self.tokens is not None:
+            _as_count(self.tokens)
         if both := sorted(self.repeats.keys() & self.weights.keys()):
             raise UsageError(f"source {both[0]!r} has both --repeat and --weight; give it one")
         if (total := sum(self.weights.values())) > 1:
             raise UsageError(
                 f"the --weight shares add up to {float(total):g}; at most 1 is possible"
             )
+
+    @property
+    def wanted_steps(self) -> int | None:
+        if self.tokens is None:
+            return self.steps
+        return -(-_as_count(self.tokens) // (self.batch_size * self.seq_length))
+
+    @property
+    def order_seed(self) -> int:
+        """Each stage has an order of its own. A job's settings have the step of its fork."""
+        return self.seed + (self.from_step or 0)
 
     @property
     def repeats(self) -> dict[str, Fraction]:
@@ -146,6 +210,14 @@ class RecipeSettings(RowSettings, SelectionSettings):
     @property
     def mixes(self) -> bool:
         return bool(self.repeat or self.weight)
+
+
+def _as_count(text: str) -> int:
+    match = _AMOUNT.fullmatch(text.strip().replace("_", ""))
+    count = match and Fraction(match[1]) * 1000 ** " KMBT".index(match[2].upper() or " ")
+    if not count or not 1 <= count < 10**18:
+        raise UsageError(f"--tokens takes a number such as 500M, 10B, 1.5T or 2e9, not {text!r}")
+    return math.ceil(Fraction(count))
 
 
 def _by_name(flag: str, pairs: tuple[str, ...]) -> dict[str, Fraction]:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from preshuffle.arrays import Ints, column, expand, slices_by_weight, with_columns
+from preshuffle.arrays import Ints, Keys, column, expand, slices_by_weight, with_columns
 from preshuffle.formats.order import document_keys, ranges
-from preshuffle.planning import mixing
+from preshuffle.planning import drawing, mixing
 from preshuffle.planning.schedule import Schedule, Stream
 from preshuffle.planning.settings import RecipeSettings
 
@@ -24,23 +25,40 @@ def passes_by_stream(
 ) -> Iterator[Ints]:
     """Yields, for each stream, how often each of the kept `documents` is in it."""
     held_out = column(documents, "held_out")
-    training = np.flatnonzero(~held_out)
-    buckets = mixing.buckets_of(documents, settings)
-    places = {
-        name: (
-            training[rows],
-            np.searchsorted(schedule.rings[name].buckets, buckets[training[rows]]),
-        )
+    places = _places(documents, schedule, settings)
+    by_source = mixing.by_source(documents) if settings.validation_by_source else {}
+    for stream in schedule.streams:
+        passes = np.zeros(len(documents), np.int64)
+        if stream.split == "train":
+            for name, (rows, on_ring) in places.items():
+                passes[rows] = schedule.passes(name, stream)[on_ring]
+        elif stream.source is None:
+            passes[held_out] = 1
+        elif (of_source := by_source.get(stream.source)) is not None:
+            passes[of_source] = held_out[of_source]
+        yield passes
+
+
+def _places(
+    documents: pa.Table, schedule: Schedule, settings: RecipeSettings
+) -> dict[str, tuple[Ints, Ints]]:
+    """Returns the rows of each source's training documents, and where each lies on its ring."""
+    training = np.flatnonzero(~column(documents, "held_out"))
+    buckets = (drawing if schedule.draws else mixing).buckets_of(documents, settings)[training]
+    return {
+        name: (training[rows], np.searchsorted(schedule.rings[name].buckets, buckets[rows]))
         for name, rows in mixing.by_source(documents.select(["source"]).take(training)).items()
     }
-    for stream in schedule.streams:
-        if stream.split == "validation":
-            yield held_out.astype(np.int64)
-            continue
-        passes = np.zeros(len(documents), np.int64)
-        for name, (rows, on_ring) in places.items():
-            passes[rows] = schedule.rings[name].passes(schedule.quotas[name], stream.epoch)[on_ring]
-        yield passes
+
+
+def spare_documents(
+    documents: pa.Table, schedule: Schedule, settings: RecipeSettings
+) -> NDArray[np.bool_]:
+    """Flags the documents of a stage whose last pass goes beyond their source's quota."""
+    spare = np.zeros(len(documents), bool)
+    for name, (rows, on_ring) in _places(documents, schedule, settings).items():
+        spare[rows] = on_ring == schedule.draws[name].spare
+    return spare
 
 
 def keyed_copies(
@@ -50,8 +68,7 @@ def keyed_copies(
 
     Unshuffled, keys rise with the pass and then the document number, stretched to the same range.
     """
-    most_passes = max(1, *(-(-schedule.quotas[n] // r.size) for n, r in schedule.rings.items()))
-    step = np.uint64((2**64 - 1) // (schedule.records * most_passes))
+    step = np.uint64((2**64 - 1) // (schedule.records * schedule.most_passes))
     for some in slices_by_weight(passes, _ROWS_AT_ONCE):
         rows, numbers = expand(passes[some])
         copies = documents[some].take(rows)
@@ -62,7 +79,17 @@ def keyed_copies(
             keys = (numbers * schedule.records + column(copies, "document")).astype(
                 np.uint64
             ) * step
+        if stream.spare:
+            spare = column(copies, "spare") & (numbers == passes[some][rows] - 1)
+            keys = _spare_last(keys, spare, stream)
         yield with_columns(copies, key=keys)
+
+
+def _spare_last(keys: Keys, spare: NDArray[np.bool_], stream: Stream) -> Keys:
+    """Gives the spare documents the end of the range of keys, so that only they can be cut off."""
+    firm, shrunk = stream.documents - stream.spare, keys // np.uint64(stream.documents)
+    start = np.uint64((2**64 - 1) // stream.documents * firm)
+    return np.where(spare, start + shrunk * np.uint64(stream.spare), shrunk * np.uint64(firm))
 
 
 def windows(documents: pa.Table, stream: Stream) -> tuple[Ints, int]:

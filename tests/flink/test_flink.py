@@ -53,3 +53,11 @@ def test_a_pipeline_of_ones_own_gives_the_same_files_and_counts(flink, settings_
     for folder in "data", "documents", "spans":
         assert file_bytes(tmp_path / "out" / folder) == file_bytes(tmp_path / "command" / folder)
     assert counters(root.result) == accounts_as_counters(manifest)
+
+
+def test_a_stage_is_the_same_on_flink(flink, built, shards, settings_for, tmp_path):
+    stage = {"after": built, "from_step": 40, "steps": 60, "validation_fraction": 0.1}
+    pipeline.build(settings_for(**stage, output=tmp_path / "here"))
+    pipeline.build(settings_for(**stage, workers=2, partitions=3, block_size=0.01), flink)
+    for folder in "data", "validation":
+        assert file_bytes(tmp_path / "out" / folder) == file_bytes(tmp_path / "here" / folder) != {}

@@ -49,6 +49,7 @@ RECIPES = st.fixed_dictionaries(
         "max_doc_tokens": st.sampled_from([None, 25]),
         "dedup": st.sampled_from(["none", "exact"]),
         "validation_fraction": st.sampled_from([0, 0.2]),
+        "validation_by_source": st.booleans(),
         "repeat": st.sampled_from([(), ("wiki=2.5",), ("wiki=0.4",), ("wiki=0",)]),
         "weight": st.sampled_from([(), ("code=0.6",), ("code=0.1", "web=0.9")]),
         "steps": st.sampled_from([None, 7, 150]),

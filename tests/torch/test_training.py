@@ -202,6 +202,63 @@ def test_start_step_and_device(dataset):
     assert (batch["labels"].device.type, batch["use_cache"]) == ("meta", False)
 
 
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, small, texts):
+    """Three stages of three steps, with other mixtures, lengths and batch sizes."""
+    folder, after = tmp_path_factory.mktemp("run"), None
+    inputs = [f"{name}={write_shards(folder / name, texts[n::2])}" for n, name in enumerate("ab")]
+    common = small | {"input": inputs, "steps": 3, "validation_fraction": 0.05}
+    stages = {
+        "main": {},
+        "anneal": {"weight": "b=0.9", "seq_length": 48},
+        "long": {"batch_size": 2},
+    }
+    for name, own in stages.items():
+        places = {"stage": name, "after": after, "output": (after := folder / name)}
+        pipeline.build(pipeline.Settings(**common | own | places, validation_by_source=True))
+    return folder
+
+
+def test_a_model_trains_through_the_stages_and_resumes_across_them(run, tmp_path):
+    def train(path, steps, saved=None):
+        model, loader = new_model(), build_dataloader(path, micro_batch_size=2)
+        parts = [model, loader, optimizer := torch.optim.AdamW(model.parameters(), lr=0.01)]
+        for part, state in zip(parts, torch.load(saved) if saved else [], strict=False):
+            part.load_state_dict(state)
+        log, rows = [], []
+        for batch in loader:
+            (loss := model(**batch).loss / loader.accumulation_steps).backward()
+            if len(rows := rows + batch["input_ids"].tolist()) == 2 * loader.accumulation_steps:
+                optimizer.step()
+                optimizer.zero_grad()
+                log, rows = [*log, (rows, loss.item())], []
+            if len(log) == steps:
+                break
+        torch.save([part.state_dict() for part in parts], tmp_path / "saved.pt")
+        return log
+
+    unbroken = train(run / "long", 9)
+    assert [rows for rows, _ in unbroken] == list(stored(run / "long", range(9)).values())
+    # Stopped within the first stage, and at the very end of the second.
+    broken = train(run / "main", 2)
+    broken += train(run / "anneal", 4, tmp_path / "saved.pt")
+    assert broken + train(run / "long", 3, tmp_path / "saved.pt") == unbroken
+
+
+def test_a_trainer_follows_a_change_of_length_but_not_of_batch_size(run, tmp_path):
+    with pytest.raises(UsageError, match=r"from 4 to 2 rows at step 6, .* start_step=6"):
+        trainer_inputs(run / "long", new_args(tmp_path, max_steps=9))
+    for start, steps in (0, 6), (6, 3):
+        args = new_args(tmp_path, max_steps=steps, save_strategy="no")
+        inputs = trainer_inputs(run / "long", args, start_step=start)
+        trainer = transformers.Trainer(model=new_model(), **inputs)
+        seen = training.watch(trainer.model, lambda t=trainer, s=start: s + t.state.global_step)
+        trainer.train()
+        found = {step: joined([{"seen": seen}], step) for step in seen}
+        assert found == stored(run / "long", range(start, start + steps))
+    assert {"eval_a_loss", "eval_b_loss"} < trainer.evaluate().keys()
+
+
 def run_example(name, *arguments):
     return subprocess.check_output(
         [sys.executable, ROOT / "examples" / name, *arguments], text=True

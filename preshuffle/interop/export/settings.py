@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from preshuffle.building.settings import OutputSettings, RunSettings
+from preshuffle.building.settings import OutputSettings, ParentSettings, RunSettings
 from preshuffle.errors import UsageError
 from preshuffle.options import Group, borrowed, option
 
@@ -23,6 +23,7 @@ class ExportSettings(Group):
         metavar="X",
     )
     split: Literal["train", "validation"] = option("train", "The split to export.")
+    parent: tuple[str, ...] = borrowed(ParentSettings, "parent")
     overwrite: bool = borrowed(OutputSettings, "overwrite")
     part_size: float = borrowed(
         RunSettings,

@@ -4,6 +4,7 @@ For mds and nanotron a part is one file of the output. For megatron and raw it i
 row one sequence and one document, and the parts are joined.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -22,8 +23,9 @@ from preshuffle.interop.files import Result, publish_files
 from preshuffle.interop.merge import check_pair, concatenate, concatenate_tokens
 from preshuffle.interop.settings import names_folder, pair_output
 from preshuffle.loading.dataset import Dataset
-from preshuffle.loading.reader import RowReader
 from preshuffle.loading.rows import Rows
+from preshuffle.loading.segments import Segments
+from preshuffle.messages import warn
 from preshuffle.running.counts import Counts
 from preshuffle.running.output import Output, refuse_existing
 from preshuffle.running.run import Progress, Run, begin
@@ -37,7 +39,8 @@ class Export(Run):
     """A prepared export. A part is `part_rows` consecutive rows."""
 
     settings: ExportSettings
-    reader: RowReader
+    segments: Segments
+    name: str
     dtype: np.dtype[Any]
     part_rows: int
     row_length: int
@@ -45,7 +48,7 @@ class Export(Run):
 
     @property
     def rows(self) -> int:
-        return len(self.reader.catalog.places)
+        return self.segments.num_rows
 
     @property
     def parts(self) -> int:
@@ -78,15 +81,20 @@ def export_output(settings: ExportSettings) -> Output:
 
 def launch_export(url: str, settings: ExportSettings, run: Run) -> Export:
     """Checks the dataset and the output, and divides the rows into parts."""
-    dataset, kind, output = Dataset(url, settings.split), settings.format, run.output
+    dataset, kind, output = (
+        Dataset(url, settings.split, parent=settings.parent),
+        settings.format,
+        run.output,
+    )
     if not dataset.num_rows:
         raise DataError(f"the {settings.split} split of {storage.shown(url)} has no rows to export")
-    _refuse_own_file(url, dataset, output)
+    _refuse_own_file(dataset, output)
     refuse_existing(_replaced(output, settings), settings.overwrite)
     if dataset.manifest:
-        summary = dataset.manifest.splits[settings.split]
-        row_length, highest_id = summary.layout.row_length, summary.layout.highest_id
-        if kind in _IN_WINDOWS and summary.tokens != dataset.num_rows * row_length:
+        summaries = [each.stage.manifest.splits[settings.split] for each in dataset._stretches]
+        row_length = max(each.layout.row_length for each in summaries)
+        highest_id = summaries[-1].layout.highest_id
+        if kind in _IN_WINDOWS and any(s.tokens != s.layout.rows * row_length for s in summaries):
             raise UsageError(_uneven(storage.shown(url), settings))
     else:
         # A bare folder has only its rows to go by.
@@ -97,12 +105,19 @@ def launch_export(url: str, settings: ExportSettings, run: Run) -> Export:
     part_rows = max(1, mds.rows_within(size, row_bytes) if kind == "mds" else size // row_bytes)
     if kind == "nanotron":
         nanotron.warn_of_other_files(output)
+    for before, after in itertools.pairwise(dataset._segments.all):
+        if before.batch_size != after.batch_size:
+            warn(
+                f"the batch size changes from {before.batch_size:,} to {after.batch_size:,} at row "
+                f"{after.rows.start:,}, which an export cannot say; tell the trainer yourself"
+            )
     begin(run)
     return run.extended(
         Export,
         settings=settings,
         workers=min(settings.workers or run.workers, -(-dataset.num_rows // part_rows)),
-        reader=dataset._reader,
+        segments=dataset._segments,
+        name=storage.shown(url),
         dtype=dtype,
         part_rows=part_rows,
         row_length=row_length,
@@ -110,11 +125,12 @@ def launch_export(url: str, settings: ExportSettings, run: Run) -> Export:
     )
 
 
-def _refuse_own_file(url: str, dataset: Dataset, output: Output) -> None:
+def _refuse_own_file(dataset: Dataset, output: Output) -> None:
     """raw takes any name for its file."""
-    paths = [MANIFEST, *(file.path for file in dataset.manifest.files)] if dataset.manifest else []
-    own = [storage.join(storage.absolute(url), path) for path in paths]
-    own += [chunk.file.url for chunk in dataset._reader.catalog.chunks]
+    own = [chunk.file.url for chunk in dataset._segments.all[0].reader.catalog.chunks]
+    for stage in dataset.stages:
+        paths = MANIFEST, *(file.path for file in stage.manifest.files)
+        own += [storage.join(stage.root, path) for path in paths]
     if storage.real(output.url) in map(storage.real, own):
         raise UsageError(f"--output {storage.shown(output.url)} is a file of the dataset itself")
 
@@ -138,27 +154,27 @@ def _token_type(settings: ExportSettings, highest_id: int) -> np.dtype[Any]:
 def _uneven(dataset: str, settings: ExportSettings) -> str:
     return (
         f"the rows of {dataset} differ in length, and --format {settings.format} is read in "
-        "windows of one length; build with --packing concat, or choose megatron or mds"
+        "windows of one length; build with --packing concat and one length, "
+        "or choose megatron or mds"
     )
 
 
 def list_parts(job: Export, _: bytes) -> Iterator[Any]:
-    yield Progress("assemble", found=_batches_before(job, job.rows))
+    yield Progress("assemble", found=len(job.segments.batches))
     yield from range(job.parts)
 
 
 def encode_part(job: Export, number: int) -> Iterator[Any]:
     first = number * job.part_rows
-    places = job.reader.catalog.places[first:][: job.part_rows]
-    rows = job.reader.read(places.start, places.stop)
+    rows = job.segments.read(first, stop := min(first + job.part_rows, job.rows))
     tokens = np.ascontiguousarray(rows.tokens, job.dtype)
     if not np.can_cast(rows.tokens.dtype, job.dtype) and (wrong := tokens != rows.tokens).any():
         raise DataError(
-            f"{job.reader.name} holds the token id {rows.tokens[wrong.argmax()]}, which does not "
+            f"{job.name} holds the token id {rows.tokens[wrong.argmax()]}, which does not "
             f"fit in {job.dtype.name}; check the dataset"
         )
     if job.settings.format in _IN_WINDOWS and np.any(rows.lengths != job.row_length):
-        raise DataError(_uneven(job.reader.name, job.settings))
+        raise DataError(_uneven(job.name, job.settings))
     entry = {}
     if job.settings.format == "mds":
         entry = mds.stage_file(job, number, Rows(tokens, rows.lengths))
@@ -171,7 +187,7 @@ def encode_part(job: Export, number: int) -> Iterator[Any]:
         with storage.open_write(f"{prefix}.idx") as file:
             write_index(file, job.dtype, [rows.lengths], [np.arange(count + 1)], count, count)
     yield EncodedRows(number, len(rows), entry)
-    done = _batches_before(job, first + len(places)) - _batches_before(job, first)
+    done = job.segments.batches_before(stop) - job.segments.batches_before(first)
     yield Progress("assemble", done=done)
 
 
@@ -195,7 +211,3 @@ def finish_export(job: Export, encoded: Iterable[EncodedRows]) -> Iterator[Any]:
         return [f"{name}.bin", f"{name}.idx"], []
 
     yield from publish_files(job, stage, Result(Counts()), job.settings.overwrite)
-
-
-def _batches_before(job: Export, row: int) -> int:
-    return -(-row // job.reader.catalog.batch_size)

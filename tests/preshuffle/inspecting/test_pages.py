@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 
 import pipeline
 import preshuffle
+from preshuffle.formats.stages import read_run
 from preshuffle.inspecting import report as figures
 from preshuffle.inspecting.tables import Provenance
 from tests.corpus import write_shard
@@ -79,8 +80,8 @@ def test_text_stays_text_in_a_terminal(question, marked_up, cli):
 
 
 def test_the_charts_agree_with_duckdb(labelled):
-    manifest = preshuffle.verify(labelled)
-    provenance = Provenance(str(labelled), manifest)
+    manifest, run = preshuffle.verify(labelled), read_run(labelled)
+    provenance = Provenance(run[0], run)
     documents, spans = (f"'{labelled}/{name}/*.parquet'" for name in ("documents", "spans"))
     lengths = f"""SELECT 2 ** floor(log2(tokens)), count(1), sum(tokens) FROM {documents}
         WHERE dropped IS NULL GROUP BY 1 ORDER BY 1"""
@@ -90,8 +91,8 @@ def test_the_charts_agree_with_duckdb(labelled):
         JOIN {documents} USING (document) WHERE s.split = 'train' GROUP BY ALL"""
     assert set(duckdb.sql(mix).fetchall()) == {
         (stretch.batches[0], source, tokens)
-        for stretch in figures.source_mix(provenance, manifest)
-        for source, tokens in zip(figures.largest_sources(manifest), stretch.tokens, strict=False)
+        for stretch in figures.source_mix(run)
+        for source, tokens in zip(figures.largest_sources(run), stretch.tokens, strict=False)
         if tokens
     }
     assert figures.token_funnel(manifest)[-1].count == manifest.accounts.tokens.written

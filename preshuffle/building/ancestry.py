@@ -1,0 +1,100 @@
+"""Checks, at launch, the run that a stage goes on from."""
+
+import os
+from collections.abc import Iterator
+
+from preshuffle import storage
+from preshuffle.building.settings import Settings
+from preshuffle.errors import UsageError
+from preshuffle.formats.hashing import checksum
+from preshuffle.formats.layout import DOCUMENTS_FOLDER, MANIFEST
+from preshuffle.formats.manifest import (
+    Parent,
+    StageRecord,
+    TokenizerSpec,
+    as_recorded,
+    find_manifest,
+)
+from preshuffle.formats.metadata import to_json
+from preshuffle.formats.stages import (
+    MOST_STAGES,
+    Stage,
+    end_of,
+    find_stages,
+    relative_path,
+    up_to,
+)
+
+# The settings that make other texts of the same records.
+_CHANGING_TEXTS = "text_field map_function split_long_docs doc_boundary doc_separator encoding"
+
+
+def find_ancestors(settings: Settings) -> list[Stage]:
+    """Returns the run up to the fork, or nothing for a build that has no parent."""
+    if settings.after is None:
+        return []
+    root, shown = storage.absolute(settings.after), storage.shown(settings.after)
+    if (manifest := find_manifest(root)) is None:
+        raise UsageError(
+            f"--after {shown} has no {MANIFEST}; name a finished dataset as the parent"
+        )
+    stages = find_stages(root, manifest)
+    if len(stages) == MOST_STAGES:
+        raise UsageError(f"--after {shown} is stage {MOST_STAGES:,} of its run, which is the limit")
+    if not (manifest.tokenizer and manifest.has(DOCUMENTS_FOLDER)):
+        raise UsageError(
+            f"--after {shown} has no provenance, so nothing says which documents it has used; "
+            "name a dataset that `preshuffle build` made"
+        )
+    if (settings.from_step or 0) > (steps := end_of(stages)[0]):
+        raise UsageError(
+            f"--from-step {settings.from_step} is past the end of {shown}; give 1 to {steps}"
+        )
+    for flag, given in ("--output", settings.output), ("--work-dir", settings.work_dir):
+        place = given and storage.join(storage.real(storage.absolute(given)), "")
+        for stage in stages:
+            if place and place.startswith(storage.join(storage.real(stage.root), "")):
+                raise UsageError(
+                    f"{flag} {storage.shown(str(given))} is within {storage.shown(stage.root)}, "
+                    "and no stage writes into its parent; choose another folder"
+                )
+    return up_to(stages, settings.from_step or steps)
+
+
+def check_tokenizer(ancestors: list[Stage], tokenizer: TokenizerSpec) -> None:
+    theirs = ancestors[-1].manifest.tokenizer if ancestors else None
+    if theirs and theirs.hash != tokenizer.hash:
+        own_copy = storage.shown(storage.join(ancestors[-1].root, "tokenizer", theirs.file))
+        raise UsageError(
+            f"the parent was made with the tokenizer {theirs.name}, and {tokenizer.name} is "
+            f"another; set --tokenizer to that, or to {own_copy}"
+        )
+
+
+def warnings(ancestors: list[Stage], settings: Settings, tokenizer: TokenizerSpec) -> Iterator[str]:
+    if not (parent := ancestors[-1].manifest if ancestors else None) or not parent.tokenizer:
+        return
+    for name in _CHANGING_TEXTS.split():
+        was = parent.settings.get(name, as_recorded(getattr(Settings, name)))
+        if was != as_recorded(getattr(settings, name)):
+            yield (
+                f"--{name.replace('_', '-')} is not the parent's; documents are known by their "
+                "exact text, so any that this changes count as new, and as not held out"
+            )
+    if (parent.tokenizer.prefix, parent.tokenizer.suffix) != (tokenizer.prefix, tokenizer.suffix):
+        yield "the tokens around each document are not the parent's; check --bos and --eos"
+
+
+def stage_record(settings: Settings, ancestors: list[Stage]) -> StageRecord | None:
+    if not settings.is_stage:
+        return None
+    facts = [
+        [len(stage.batches), stage.layout.batch_size]
+        + [split.content_hash for split in stage.manifest.splits.values()]
+        for stage in ancestors
+    ]
+    parent = None
+    if ancestors:
+        path = relative_path(storage.absolute(settings.output or os.curdir), ancestors[-1].root)
+        parent = Parent(path=path, content_hash=ancestors[-1].manifest.content_hash)
+    return StageRecord(name=settings.stage, parent=parent, lineage=checksum(to_json(facts)))
