@@ -81,21 +81,22 @@ def trainer_inputs(
     # A row of `truncate` is one document, which the others' way to find documents also shows.
     packed = [s.manifest for s in train.stages if s.manifest.settings.get("packing") != "truncate"]
     collator = _SampleCollator(Collator(train, packed[-1] if packed else train.manifest, settings))
+    if shift_labels and args.label_smoothing_factor:
+        raise UsageError("Trainer's label smoothing ignores shift_labels; drop one of the two")
     rows, batch_size = _steps_of_one_size(train, start_step, args.max_steps)
     args = _in_stored_order(args, len(rows) // batch_size, batch_size)
     readers = _data_ranks(args) * max(1, args.dataloader_num_workers)
     evaluation: Samples | dict[str, Samples] | None = None
     if args.do_eval or any("validation" in stage.manifest.splits for stage in train.stages):
-        held_out, stride = other_split(train, "validation"), readers * args.eval_batch_size
-        samples = functools.partial(Samples, held_out._segments, stride=stride, in_order=False)
+        held_out = other_split(train, "validation")
+        samples = functools.partial(Samples, held_out._segments, readers=readers, in_order=False)
         by_source = {
             name or "unnamed": samples(uids) for name, uids in held_out.source_uids.items()
         }
         evaluation = by_source or samples(range(held_out.num_rows))
-    stride = readers * args.train_batch_size
     return {
         "args": args,
-        "train_dataset": Samples(train._segments, rows, stride, in_order=True),
+        "train_dataset": Samples(train._segments, rows, readers, in_order=True),
         "eval_dataset": evaluation,
         "data_collator": collator,
     }

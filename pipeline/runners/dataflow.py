@@ -1,6 +1,7 @@
 """Runs a graph on Google Cloud Dataflow, or writes it down as a template's job file."""
 
 import contextlib
+import posixpath
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -34,23 +35,30 @@ class DataflowRunner(RemoteRunner):
         if not temp_location.startswith("gs://"):
             raise UsageError(f"--temp_location takes a gs:// URL, not {temp_location!r}")
         cloud.job_name = cloud.job_name or f"preshuffle-{uuid.uuid4().hex[:8]}"
-        self._check_staging_bucket(
-            (cloud.staging_location or temp_location).removeprefix("gs://").partition("/")[0]
-        )
+        self._check_staging(cloud.staging_location or temp_location)
 
-    def _check_staging_bucket(self, name: str) -> None:
-        """Asks as Beam will, which would try again for nine minutes whatever the answer."""
+    def _check_staging(self, location: str) -> None:
+        """Does as Beam will, which would try again for nine minutes whatever the answer."""
+        name, _, folder = location.removeprefix("gs://").partition("/")
+        need, role = "storage.buckets.get", "legacyBucketReader"
         with no_logs(), self._submitting():
-            client = gcsio.create_storage_client(self._options)
+            client, retry = (
+                gcsio.create_storage_client(self._options),
+                DEFAULT_RETRY.with_timeout(20),
+            )
             try:
-                client.get_bucket(name, retry=DEFAULT_RETRY.with_timeout(20))
+                bucket = client.get_bucket(name, retry=retry)
+                need, role = "the right to write and delete objects", "objectAdmin"
+                probe = bucket.blob(posixpath.join(folder, f"preshuffle-{uuid.uuid4().hex}"))
+                probe.upload_from_string(b"probe", retry=retry)
+                probe.delete(retry=retry)
             except exceptions.NotFound:
                 problem = f"the staging bucket gs://{name} does not exist"
                 raise UsageError(f"{problem}; create it, or check --temp_location") from None
             except (exceptions.Forbidden, exceptions.Unauthorized):
                 raise UsageError(
-                    f"staging in gs://{name} needs storage.buckets.get; check the credentials, or "
-                    "grant them roles/storage.legacyBucketReader on that bucket"
+                    f"staging in gs://{name} needs {need}; check the credentials, or grant them "
+                    f"roles/storage.{role} on that bucket"
                 ) from None
 
     @contextlib.contextmanager

@@ -36,6 +36,7 @@ from preshuffle.running.counts import Counts, add_up, only
 from preshuffle.running.datasets import replacement, stage, staged
 from preshuffle.running.run import conclude
 from preshuffle.running.tasks import read_tasks, shard_checksums
+from preshuffle.tokenizing.saving import tokenizer_config
 
 _LIBRARIES = (
     "preshuffle apache-beam gigatoken numpy pyarrow tokenizers tokie transformers zstandard"
@@ -67,9 +68,9 @@ def _draw_up(job: Job, reports: Sequence[Any], schedule: Schedule, plan: Plan) -
         for split, layout in plan.layouts.items()
     }
     with stage(job, path := f"{TOKENIZER_FOLDER}/{job.tokenizer.file}") as tokenizer:
-        tokenizer.write(storage.read(job.tokenizer_url))
+        tokenizer.write(data := storage.read(job.tokenizer_url))
     with stage(job, TOKENIZER_CONFIG) as config:
-        config.write(job.tokenizer.config())
+        config.write(tokenizer_config(job.tokenizer, data))
     tasks, checksums = read_tasks(job), shard_checksums(job, reports)
     # A pipeline of the user's own need not read the input that the settings name.
     unread = [shard.name for number, shard in enumerate(tasks.shards) if number not in checksums]

@@ -63,14 +63,6 @@ class TokenizerSpec(msgspec.Struct, frozen=True):
     named_tokens: tuple[tuple[str, str], ...] = ()
     """The special tokens for tokenizer_config.json, such as ("eos_token", "</s>")."""
 
-    def config(self) -> bytes:
-        """Returns tokenizer_config.json. Its class is the one that runs the file as it is."""
-        kind = (
-            "SentencePieceBackend" if self.file == SENTENCEPIECE_FILE else "PreTrainedTokenizerFast"
-        )
-        fields = {"tokenizer_class": kind, **dict(self.named_tokens)}
-        return msgspec.json.format(msgspec.json.encode(fields)) + b"\n"
-
 
 class InputFile(msgspec.Struct, frozen=True, kw_only=True):
     name: str

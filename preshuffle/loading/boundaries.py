@@ -16,14 +16,20 @@ class Boundaries(msgspec.Struct, frozen=True, kw_only=True):
     packing: str
     last_id: int | None
     first_id: int | None
+    # Whether that token is an ordinary one, which also stands within documents.
+    ordinary: bool
 
     @classmethod
     def of(cls, manifest: Manifest | None, eos_id: int | None = None) -> "Boundaries":
         spec = manifest.tokenizer if manifest else None
+        last_id = spec.suffix[-1] if eos_id is None and spec and spec.suffix else eos_id
+        first_id = spec.prefix[0] if spec and spec.prefix else None
+        mark = first_id if last_id is None else last_id
         return cls(
             packing=manifest.settings.get("packing", "concat") if manifest else "concat",
-            last_id=spec.suffix[-1] if eos_id is None and spec and spec.suffix else eos_id,
-            first_id=spec.prefix[0] if spec and spec.prefix else None,
+            last_id=last_id,
+            first_id=first_id,
+            ordinary=bool(spec and eos_id is None and mark not in spec.special_ids),
         )
 
     @property
@@ -31,9 +37,10 @@ class Boundaries(msgspec.Struct, frozen=True, kw_only=True):
         return self.packing == "truncate" or (self.last_id, self.first_id) != (None, None)
 
     @property
-    def all_marked(self) -> bool:
-        """best-fit puts the rest of a long document, which has no BOS, after another document."""
-        return self.marked and not (self.packing == "best-fit" and self.last_id is None)
+    def exact(self) -> bool:
+        # best-fit puts the rest of a long document, which has no BOS, after another document.
+        hidden = self.packing == "best-fit" and self.last_id is None
+        return self.packing == "truncate" or (self.marked and not (hidden or self.ordinary))
 
     def starts(self, rows: Tokens) -> Flags:
         """Takes a line for each row. Flags the first token of each row and of each document."""

@@ -41,10 +41,13 @@ class Collator:
 
     def _check(self, dataset: Dataset) -> None:
         settings, boundaries = self._settings, self._boundaries
-        if ((settings.position_ids or settings.document_ids) and not boundaries.marked) or (
-            settings.isolates and not boundaries.all_marked
-        ):
+        if (settings.position_ids or settings.document_ids) and not boundaries.marked:
             raise UsageError(f"{dataset} names no token that ends a document; give eos_id")
+        if settings.isolates and not boundaries.exact:
+            raise UsageError(
+                f"{dataset} names no special token that ends a document; build it with one as "
+                "--eos, or give eos_id to part documents at every such token"
+            )
         if settings.mlm and self._mask_id is None:
             raise UsageError(f"mlm needs a mask token, and {dataset} names none; give mask_id")
         if settings.mlm and self._vocab_size is None:

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import gzip
 import io
+import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,9 @@ class Bucket(Store):
 
     def read(self, url: str, start: int, end: int | None) -> bytes:
         data, gzipped = self.read_stored(url, start, end)
+        if not data and 0 < start < (end or math.inf):
+            # Past the stored bytes, but perhaps not past what they inflate to.
+            gzipped = self.read_stored(url, 0, 1)[1]
         if not gzipped:
             return data
         with translated(url):

@@ -151,7 +151,8 @@ def test_a_missed_share_is_pointed_out(cli, texts, small_flags, tmp_path):
 def test_a_flag_of_another_command_is_named_as_such(cli, tmp_path):
     flags = ["--input=in", f"--output-prefix={tmp_path}/out"]
     assert (
-        "--dedup is a flag of build, plan, not of tokenize" in cli("tokenize", *flags, "--dedup")[2]
+        "--weight is a flag of build, plan, not of tokenize"
+        in cli("tokenize", *flags, "--weight")[2]
     )
     (tmp_path / "run.yaml").write_text("seq_length: 8\n")
     assert "--seq-length is a flag of" in cli("convert", "--config", tmp_path / "run.yaml")[2]

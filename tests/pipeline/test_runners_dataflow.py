@@ -128,11 +128,16 @@ def test_ctrl_c_cancels_the_job(build, api):
 def test_a_staging_bucket_that_will_not_do_is_one_line(cli, build, api, folder, monkeypatch):
     status, _, error = cli(*build, IMAGE, "--temp_location=gs://mistyped/tmp")
     assert (status, error.count("\n"), "gs://mistyped does not exist" in error) == (2, 1, True)
-    with Proxy(os.environ["STORAGE_EMULATOR_HOST"]) as server:
+
+    class Refusing(Proxy):
+        def answer(self, request, body):
+            return (403, {}, b"") if request.command == method else super().answer(request, body)
+
+    with Refusing(os.environ["STORAGE_EMULATOR_HOST"]) as server:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
-        server.faults = [403]
-        status, _, error = cli(*build, IMAGE)
-    assert (status, error.count("\n"), "legacyBucketReader" in error) == (2, 1, True)
+        for method, role in ("GET", "legacyBucketReader"), ("POST", "objectAdmin"):
+            status, _, error = cli(*build, IMAGE)
+            assert (status, error.count("\n"), role in error) == (2, 1, True), method
     assert not api.jobs
 
 

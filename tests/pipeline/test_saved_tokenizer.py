@@ -31,14 +31,20 @@ def test_it_has_the_originals_ids_and_the_datasets_special_tokens(
     folder = download_tokenizer(name)
     manifest = pipeline.build(settings_for(tokenizer=folder, **changes))
     original, saved = map(AutoTokenizer.from_pretrained, [folder, tmp_path / "out/tokenizer"])
-    # Pythia's files name no padding; transformers' class for it does.
-    roles = {k: v for k, v in original.special_tokens_map.items() if v != "<|padding|>"}
-    assert (len(saved), saved.special_tokens_map) == (len(original), roles | new_roles)
+    assert saved.special_tokens_map == original.special_tokens_map | new_roles
+    assert (len(saved), set(saved.all_special_ids)) == (
+        len(original),
+        {*manifest.tokenizer.special_ids},
+    )
     samples = [*texts[:50], f"a {saved.eos_token} Ċ b"]
     reference = Tokenizer.from_file(f"{folder}/tokenizer.json")
     assert saved(samples).input_ids == [reference.encode(text).ids for text in samples]
     again = settings_for(tokenizer=tmp_path / "out/tokenizer", output=tmp_path / "again", **changes)
-    assert pipeline.build(again).content_hash == manifest.content_hash
+    rebuilt = pipeline.build(again)
+    assert (rebuilt.content_hash, rebuilt.tokenizer.hash) == (
+        manifest.content_hash,
+        manifest.tokenizer.hash,
+    )
 
 
 def test_a_sentencepiece_model_keeps_its_own_ids(settings_for, shards, texts, tmp_path):

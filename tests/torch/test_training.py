@@ -117,16 +117,18 @@ def test_a_stored_batch_is_decoded_once(dataset, tmp_path, monkeypatch):
     [
         ({"per_device_train_batch_size": 3}, "is 3, .* 8 rows .* give 1, 2, 4 or 8$"),
         ({"per_device_train_batch_size": 16}, "give 1, 2, 4 or 8$"),
+        ({"label_smoothing_factor": 0.1}, "label smoothing ignores shift_labels"),
         ({"auto_find_batch_size": True}, "auto_find_batch_size"),
     ],
 )
-def test_a_size_that_cannot_work_is_refused(dataset, tmp_path, changes, message):
+def test_args_that_cannot_work_are_refused(dataset, tmp_path, changes, message):
     with pytest.raises(UsageError, match=message):
-        trainer_inputs(dataset, new_args(tmp_path, **changes))
+        trainer_inputs(dataset, new_args(tmp_path, **changes), shift_labels=True)
 
 
-def test_a_trainer_that_shuffles_is_stopped(dataset, tmp_path):
-    inputs = trainer_inputs(dataset, args := new_args(tmp_path))
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_trainer_that_shuffles_is_stopped(dataset, tmp_path, size):
+    inputs = trainer_inputs(dataset, args := new_args(tmp_path, per_device_train_batch_size=size))
     with pytest.raises(UsageError, match="out of their stored order"):
         transformers.Trainer(model=new_model(), **inputs | {"args": args}).train()
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from preshuffle import storage
 from preshuffle.errors import DataError, UsageError
+from preshuffle.formats.card import CARD
 from preshuffle.formats.layout import MANIFEST, token_type
 from preshuffle.formats.megatron import megatron_dtype, write_index
 from preshuffle.interop.export import mds, nanotron
@@ -129,7 +130,7 @@ def _refuse_own_file(dataset: Dataset, output: Output) -> None:
     """raw takes any name for its file."""
     own = [chunk.file.url for chunk in dataset._segments.all[0].reader.catalog.chunks]
     for stage in dataset.stages:
-        paths = MANIFEST, *(file.path for file in stage.manifest.files)
+        paths = MANIFEST, CARD, *(file.path for file in stage.manifest.files)
         own += [storage.join(stage.root, path) for path in paths]
     if storage.real(output.url) in map(storage.real, own):
         raise UsageError(f"--output {storage.shown(output.url)} is a file of the dataset itself")

@@ -304,6 +304,7 @@ def test_options_that_cannot_keep_their_promise_are_refused(built, fitted, tmp_p
     with pytest.raises(UsageError, match="isolate_documents is for models that predict the next"):
         feed_of(built, 4, isolate_documents=True, **EVERYTHING)
     copy = shutil.copytree(fitted, tmp_path / "bos")
-    edit_manifest(copy, lambda fields: fields["tokenizer"].update(prefix=[0], suffix=[]))
-    with pytest.raises(UsageError, match="no token that ends a document"):
-        feed_of(copy, 4, isolate_documents=True)
+    for around in {"prefix": [0], "suffix": []}, {"prefix": [], "suffix": [15]}:
+        edit_manifest(copy, lambda fields, new=around: fields["tokenizer"].update(new))
+        with pytest.raises(UsageError, match="no special token that ends a document"):
+            feed_of(copy, 4, isolate_documents=True)

@@ -179,7 +179,7 @@ def test_an_archive_beside_its_unpacked_files_is_not_read_again(tmp_path, name):
 def test_what_datasets_saves_and_caches(tmp_path):
     import datasets
 
-    table = datasets.Dataset.from_dict({"id": range(2500), "text": map(str, range(2500))})
+    table = datasets.Dataset.from_dict({"id": range(2500), "text": [*map(str, range(2500))]})
     table.save_to_disk(tmp_path / "saved", num_shards=3)
     table.save_to_disk(tmp_path / "saved", num_shards=2)
     datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"text": "mapped"})

@@ -50,11 +50,11 @@ def test_a_row_for_every_record(read):
     table = table_of(records, source_field="m.s", id_field="id")
     assert table.select(SCHEMA.names).schema == SCHEMA
     assert table.drop_columns(["file", "detail"]).to_pydict() == {
-        "text": ["a", "b", "", ""],
+        "text": ["a", "", "", "b"],
         "source": ["x", "web", "web", "web"],
         "id": ["5", None, None, None],
-        "line": [1, 4, 2, 3],
-        "dropped": [None, None, "empty_text", "bad_record"],
+        "line": [1, 2, 3, 4],
+        "dropped": [None, "empty_text", "bad_record", None],
         "record.id": [5, None, None, None],
         "m.s": ["x", None, None, None],
     }

@@ -130,6 +130,7 @@ def test_an_object_that_is_marked_as_gzip(bucket, monkeypatch):
         assert shard.size > REQUEST_SIZE
         assert [text for piece in ShardReader(shard, read) for text in piece.parse().texts] == texts
         assert (storage.read(shard.url), storage.read(shard.url, 3, 9)) == (lines, lines[3:9])
+        assert storage.read(shard.url, len(lines) - 5, len(lines)) == lines[-5:]
 
 
 def test_the_payer_in_a_url_goes_with_every_request(bucket, proxy):
