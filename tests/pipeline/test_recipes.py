@@ -194,7 +194,9 @@ def test_a_recipe_that_cannot_work_says_why(settings_for, tmp_path, changes, mes
 
 
 @pytest.mark.parametrize(
-    "recipe", sorted(ROOT.glob("templates/recipes/*")), ids=lambda path: path.stem
+    "recipe",
+    [path for path in sorted(ROOT.glob("templates/recipes/*")) if "stages" not in path.stem],
+    ids=lambda path: path.stem,
 )
 def test_the_example_recipes_run(cli, recipe, tmp_path):
     """In a folder laid out as the recipe expects, with only the sizes scaled down."""

@@ -93,7 +93,7 @@ def test_workers_that_share_one_shard_keep_its_order(settings_for, tmp_path):
     texts = [text * 12 for text in make_texts(3000)]
     write_shard(tmp_path / "in/one.jsonl.zst", texts)
     settings = settings_for(
-        shuffle="none", workers=3, block_size=0.1, seq_length=2048, work_dir=tmp_path / "work"
+        shuffle="none", workers=3, block_size=0.02, seq_length=2048, work_dir=tmp_path / "work"
     )
     manifest = pipeline.build(settings)
     assert len(list((tmp_path / "work").rglob("*of3.receipt"))) == 3
