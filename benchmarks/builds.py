@@ -14,6 +14,8 @@ from benchmarks.measure import measure
 
 HERE = Path(__file__).parent
 DATATROVE = ["datatrove[io]==0.10.1", "tokenizers<0.24", "orjson", "regex", "zstandard"]
+# What its MinHash imports.
+DATATROVE += ["spacy", "xxhash<4", "nltk"]
 OTHER_TOKENIZERS = {
     "SmolLM2": ["--tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct"],
     "BERT": ["--tokenizer", "google-bert/bert-base-uncased", "--eos", "[SEP]"],
@@ -202,13 +204,18 @@ def tiny_documents(bench):
         bench.record(f"{label}: largest process, GB", run.largest_process / 1e9, at_most=1)
 
 
-def _run_datatrove(bench, corpus):
+def datatrove_python(bench):
+    """Installs datatrove in an environment of its own, and returns that one's Python."""
     environment = bench.home / "datatrove"
     uv = [sys.executable, "-m", "uv", "--quiet"]
     subprocess.run([*uv, "venv", "--allow-existing", "-p", sys.executable, environment], check=True)
     install = [*uv, "pip", "install", "--compile-bytecode", "-p", environment, *DATATROVE]
     subprocess.run(install, check=True)
-    script = [environment / "bin/python", HERE / "run_datatrove.py"]
+    return environment / "bin/python"
+
+
+def _run_datatrove(bench, corpus):
+    script = [datatrove_python(bench), HERE / "run_datatrove.py"]
     return measure([*script, corpus, TOKENIZER, bench.fresh("datatrove")])
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from preshuffle.formats.layout import DOCUMENTS_FOLDER
-from preshuffle.formats.manifest import DocumentAccounts, Manifest, TokenizerSpec
+from preshuffle.formats.manifest import DocumentAccounts, Losses, Manifest, TokenizerSpec
 from preshuffle.interop.files import Result
 from preshuffle.messages import amount, counted
 from preshuffle.running.tasks import TaskList
@@ -18,6 +18,7 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
     tokens = manifest.accounts.tokens
     yield from input_facts([file.size for file in manifest.inputs], manifest.passed_over)
     yield "documents", _document_counts(manifest.accounts.documents)
+    yield from _losses(manifest.losses)
     yield from _reuse(manifest.records_reused, manifest.accounts.documents.records_read)
     counts = {"in": tokens.tokens_in, "repeated": tokens.repeated, "written": tokens.written}
     yield "tokens", _listed(counts | {"left over": tokens.left_over, "cut off": tokens.cut_off})
@@ -73,6 +74,7 @@ def summarize_files(
     if without_effect:
         yield "no effect", ", ".join(without_effect)
     yield "documents", _document_counts(result.counts.documents)
+    yield from _losses(result.counts.losses)
     yield from _reuse(result.counts.records_reused, result.counts.records_read)
     if result.empty:
         yield "left empty", _some([path.split("/", 1)[-1] for path in result.empty])
@@ -99,6 +101,19 @@ def _document_counts(documents: DocumentAccounts) -> str:
     counts |= {"kept": documents.kept, "of them held out": documents.held_out}
     counts |= {"repaired": documents.repaired}
     return _listed(counts | {f"dropped as {why}": n for why, n in documents.dropped.items()})
+
+
+def _losses(losses: dict[str, Losses]) -> Iterator[tuple[str, str]]:
+    worst = sorted(losses.items(), key=lambda each: -each[1].share)
+    for rank, (name, lost) in enumerate(worst[:_MOST_SOURCES]):
+        counts = f"{lost.duplicate:,} exact, {lost.near_duplicate:,} near"
+        of_source = f": {name or '(unnamed)'}" if name or len(losses) > 1 else ""
+        yield "" if rank else "duplicates", f"{lost.share:6.1%} of documents ({counts}){of_source}"
+    if most := [name or "the input" for name, lost in worst if lost.are_most]:
+        yield (
+            "warning",
+            f"most documents of {_some(most)} are duplicates; check that they really are",
+        )
 
 
 def _reuse(reused: int, read: int) -> Iterator[tuple[str, str]]:

@@ -28,6 +28,12 @@ def conform(schema: pa.Schema, table: pa.Table, **columns: Any) -> pa.Table:
     return pa.table(found, schema=schema)
 
 
+def padded(schema: pa.Schema, table: pa.Table) -> pa.Table:
+    """Returns the columns of `schema`, with nulls for those that `table` lacks."""
+    lacking = (field for field in schema if field.name not in table.column_names)
+    return conform(schema, table, **{f.name: pa.nulls(len(table), f.type) for f in lacking})
+
+
 def offsets(lengths: NDArray[Any]) -> Ints:
     """Returns where each item starts, then the total: [3, 2] gives [0, 3, 5]."""
     result = np.zeros(len(lengths) + 1, np.int64)

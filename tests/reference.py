@@ -5,6 +5,7 @@ It shares no code with the product: plain integers, plain lists and the `tokeniz
 
 import functools
 import itertools
+import unicodedata
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -68,6 +69,7 @@ class Document:
     ids: list
     number: int
     copy: int = 0
+    preference: tuple = (0,)
 
 
 class Token(int):
@@ -79,30 +81,161 @@ class Token(int):
         return token
 
 
-def select(texts, settings, prefix, suffix, seen=()):
-    """Returns the training and the held-out documents. A text may come as (text, source).
+HALF_WORDS = [
+    (0x3005, 0x30FF),
+    (0x31F0, 0x31FF),
+    (0x3400, 0x9FFF),
+    (0xF900, 0xFAFF),
+    (0x20000, 0x33FFF),
+]
+QUARTER_WORDS = [(0x0E00, 0x109F), (0x1780, 0x17FF)]
 
+
+@functools.cache
+def character_weight(character):
+    code = ord(character)
+    if (
+        unicodedata.category(character)[0] not in "LMN"
+        or 0xFE00 <= code < 0xFE10
+        or code >= 0x34000
+    ):
+        return 0
+    within = lambda ranges: any(first <= code <= last for first, last in ranges)  # noqa: E731
+    return 2 if within(HALF_WORDS) else 1 if within(QUARTER_WORDS) else 4
+
+
+def words_of(text):
+    """Returns each word with its weight."""
+    words = []
+    for weight, run in itertools.groupby(
+        unicodedata.normalize("NFKC", text).casefold(), character_weight
+    ):
+        letters = "".join(run)
+        words += [(each, weight) for each in ([letters] if weight == 4 else letters) if weight]
+    return words
+
+
+def shingles_of(text):
+    words, found = words_of(text), set()
+    for first in range(len(words)):
+        weights = itertools.accumulate(weight for _, weight in words[first : first + 20])
+        if count := next((n for n, weight in enumerate(weights, 1) if weight >= 20), 0):
+            found.add(tuple(word for word, _ in words[first : first + count]))
+    return found or ({tuple(word for word, _ in words)} if words else set())
+
+
+def jaccard(left, right):
+    return len(left & right) / len(left | right)
+
+
+@functools.cache
+def word_hash(word):
+    x = sum(ord(each) * pow(0x9E3779B97F4A7C15, n, 2**64) for n, each in enumerate(word)) & MASK
+    x = (x ^ x >> 31) * 0xBF58476D1CE4E5B9 & MASK
+    x = (x ^ x >> 31) * 0x94D049BB133111EB & MASK
+    return x ^ x >> 31
+
+
+@functools.cache
+def sketch(text):
+    hashes = (
+        sum(word_hash(word) * 0xD1342543DE82EF95**n for n, word in enumerate(shingle)) & MASK
+        for shingle in shingles_of(text)
+    )
+    return sorted({each >> 32 for each in hashes})[:256]
+
+
+def limit(values):
+    return values[-1] + 1 if len(values) == 256 else 2**32
+
+
+def similarity(left, right):
+    bound = min(limit(left), limit(right))
+    return jaccard(*({value for value in each if value < bound} for each in (left, right)))
+
+
+@functools.cache
+def buckets_of(text, threshold):
+    shapes = {0.8: (6, 2), 0.7: (4, 3), 0.6: (3, 4), 0.5: (2, 5)}
+    width, lead = shapes[max(lowest for lowest in shapes if lowest <= threshold)]
+    values, own = sketch(text), {}
+    for value in values:
+        own.setdefault(value % 128, value)
+    slots = [own[slot ^ min(slot ^ other for other in own)] for slot in range(128)]
+    slots = [slots[slot] for slot in sorted(range(128), key=lambda slot: keyed("slots", slot))]
+    step, size = 0, 1
+    while size <= len(values) * 2**32 // limit(values):
+        step, size = step + 1, size + size // 40 + 1
+    return [
+        keyed("bands", band, (step + band * lead) // (16 * lead), *slots[band * width :][:width])
+        for band in range(16)
+    ]
+
+
+def preference(value):
+    if isinstance(value, int | float):
+        return 1, value
+    return (2, value.encode()[:64]) if value else (0,)
+
+
+def near_duplicates(preferences, used, threshold):
+    """Takes distinct texts with their preferences, and the texts that earlier stages have used.
+
+    Returns the kept text and the similarity for each dropped one, and the texts left undecided.
+    """
+    ranks = {text: (3,) if text in used else preferences[text] for text in {*preferences, *used}}
+    texts = sorted(
+        (text for text in ranks if words_of(text)),
+        key=lambda text: (ranks[text], len(words_of(text)), -halves(text)[0]),
+        reverse=True,
+    )
+    dropped = {}
+    for _ in range(4):
+        buckets, similar = defaultdict(list), {}
+        for place, text in enumerate(texts):
+            heads = {head for key in buckets_of(text, threshold) for head in buckets[key][:4]}
+            scores = [(texts[n], similarity(sketch(text), sketch(texts[n]))) for n in sorted(heads)]
+            similar[text] = [each for each in scores if each[1] >= threshold and text not in used]
+            for key in buckets_of(text, threshold):
+                buckets[key].append(place)
+        for text in texts:
+            if kept := [(head, score) for head, score in similar[text] if not similar[head]]:
+                dropped[text] = kept[0]
+        texts = [text for text in texts if similar[text] and text not in dropped]
+    return dropped, set(texts)
+
+
+def select(texts, settings, prefix, suffix, seen=()):
+    """Returns the training and the held-out documents.
+
+    A text may come as (text, source), or as (text, source, the value of the preferred field).
     `seen` has the texts that earlier stages have trained on or, with None, held out.
     """
     documents = []
     for number, item in enumerate(texts):
-        text, source = (item, "") if isinstance(item, str) else item
+        text, source, value = (item, "", None) if isinstance(item, str) else (*item, None)[:3]
         ids = encode(settings.tokenizer, text)
         if (
             ids
             and settings.min_doc_length < len(text) <= (settings.max_doc_length or len(text))
             and settings.min_doc_tokens <= len(ids) <= (settings.max_doc_tokens or len(ids))
         ):
-            documents.append(Document(text, source, [*prefix, *ids, *suffix], number))
-    copies = Counter()
-    for document in sorted(documents, key=lambda document: document.source):
+            rank = preference(value if settings.dedup_prefer else None)
+            documents.append(Document(text, source, [*prefix, *ids, *suffix], number, 0, rank))
+    copies, by_source = Counter(), sorted(documents, key=lambda document: document.source)
+    for document in sorted(by_source, key=lambda document: document.preference, reverse=True):
         document.copy = copies[document.text]
         copies[document.text] += 1
-    sides = [], []
+    sides, dropped, undecided = ([], []), {}, set()
+    if settings.dedup == "near":
+        firsts = {each.text: each.preference for each in documents if not each.copy}
+        dropped, undecided = near_duplicates(firsts, seen, settings.dedup_threshold)
     for document in documents:
-        if not (settings.dedup == "exact" and document.copy):
+        if not (settings.dedup != "none" and document.copy) and document.text not in dropped:
             draw = keyed("validation", *halves(document.text)) >> 11
-            held_out = draw < int(settings.validation_fraction * 2**53)
+            held_out = (
+                draw < int(settings.validation_fraction * 2**53) and document.text not in undecided
+            )
             sides[seen[document.text] is None if document.text in seen else held_out].append(
                 document
             )

@@ -29,7 +29,9 @@ class TokenizeDocuments(JobTransform):
         ]:
             if asked and not has_passed(documents, kind):
                 raise ValueError(f"the settings ask for {kind.__name__}; put it before this step")
-        fill = _FillBlocksFn(job.block_bytes, not job.settings.shuffles_documents)
+        fill = _FillBlocksFn(
+            job.block_bytes, not job.settings.shuffles_documents, job.preferred_field
+        )
         blocks = check_tables(documents) | beam.ParDo(fill)
         stored = blocks | beam.ParDo(StepFn(Call(job, tokenize_documents), bulky=True))
         return [stored, *take_reports(documents)] | beam.Flatten()
@@ -59,8 +61,8 @@ class TokenizeTexts(JobTransform):
 
 
 class _FillBlocksFn(beam.DoFn):
-    def __init__(self, block_bytes: int, ordered: bool) -> None:
-        self._arguments = block_bytes, ordered
+    def __init__(self, block_bytes: int, ordered: bool, field: str | None) -> None:
+        self._arguments = block_bytes, ordered, field
 
     def start_bundle(self) -> None:
         self._filler = BlockFiller(*self._arguments)

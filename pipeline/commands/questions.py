@@ -132,14 +132,12 @@ def _ask(tracer: "Tracer", asked: argparse.Namespace) -> "tuple[list[Trace], str
 
 
 def _lines(traces: "list[Trace]") -> Iterator[str]:
-    origins = {(trace.origin.stage, trace.origin.document): trace.origin for trace in traces}
     for trace in traces:
         origin = trace.origin
         yield _describe(origin) + (f", {origin.tokens:,} tokens" if origin.tokens else "")
-        if trace.duplicate_of is not None:
-            # The kept copy may be listed under the number that another stage gave it.
-            kept = origins.get((origin.stage, trace.duplicate_of))
-            yield f"  dropped as duplicate of {_describe(kept) if kept else 'the kept copy'}"
+        if trace.original:
+            near = f", with similarity {trace.similarity:.3f}" * (origin.dropped != "duplicate")
+            yield f"  dropped as {origin.dropped} of {_describe(trace.original)}{near}"
         elif origin.dropped:
             yield f"  dropped as {origin.dropped}" + (f": {origin.detail}" if origin.detail else "")
         elif not trace.spans and origin.stage:

@@ -81,6 +81,13 @@ def warnings(ancestors: list[Stage], settings: Settings, tokenizer: TokenizerSpe
                 f"--{name.replace('_', '-')} is not the parent's; documents are known by their "
                 "exact text, so any that this changes count as new, and as not held out"
             )
+    if parent.lists_duplicates and not settings.near:
+        yield "the parent dropped near duplicates; without --dedup near, they count as new text"
+    if settings.near and (plain := [s.name for s in ancestors if not s.manifest.lists_duplicates]):
+        yield (
+            f"the stage {plain[-1]} was built without --dedup near, so only those of its documents "
+            "that this input holds too can have their near copies dropped"
+        )
     if (parent.tokenizer.prefix, parent.tokenizer.suffix) != (tokenizer.prefix, tokenizer.suffix):
         yield "the tokens around each document are not the parent's; check --bos and --eos"
 

@@ -16,11 +16,12 @@ from preshuffle.building.filters import check_sources
 from preshuffle.building.job import Job
 from preshuffle.formats import provenance
 from preshuffle.formats.documents import count_dropped, drop, is_kept
+from preshuffle.formats.layout import DOCUMENTS_FOLDER, SKETCHES_FOLDER
 from preshuffle.planning import selection, shuffling
 from preshuffle.planning.plan import Extent, Plan, lay_out, make_plan, place_spans
 from preshuffle.planning.schedule import Schedule, Selection, Stream, add_selections, make_schedule
 from preshuffle.running.counts import Counts
-from preshuffle.running.datasets import stage, staged
+from preshuffle.running.datasets import stage_table
 from preshuffle.running.exchange import Keyed, Sender
 from preshuffle.running.run import Progress
 
@@ -53,7 +54,16 @@ def shuffle_documents(
     # In input order, the list compresses well and is the same bytes on every attempt.
     index = index.take(np.argsort(column(index, "document"))).combine_chunks()
     kept, settings = is_kept(index), job.settings
-    documents = index.drop_columns(["file", "line", "id", "dropped", "detail"]).filter(kept)
+    only_listed = {
+        "file",
+        "line",
+        "id",
+        "dropped",
+        "detail",
+        "sketch",
+        *provenance.DUPLICATE_COLUMNS,
+    }
+    documents = index.drop_columns(only_listed & set(index.column_names)).filter(kept)
     sources = selection.source_numbers(documents, list(schedule.rings))
     travelling = with_columns(documents.drop_columns("source"), source_number=sources)
     if schedule.draws:
@@ -78,18 +88,19 @@ def _list_records(job: Job, partition: int, index: pa.Table) -> Iterator[Any]:
     """Yields a file of documents/, and counts what became of the records that have tokens."""
     kept, held_out, lengths = is_kept(index), column(index, "held_out"), column(index, "length")
     split = pc.if_else(kept, pc.if_else(held_out, "validation", "train"), None)
-    path = provenance.documents_path(partition)
-    with (
-        stage(job, path) as file,
-        provenance.table_writer(file, provenance.DOCUMENTS_SCHEMA) as add,
-    ):
-        add(with_columns(index, tokens=lengths, split=split))
-    yield staged(path, file)
+    near = job.settings.near
+    schema = provenance.MATCHED_SCHEMA if near else provenance.DOCUMENTS_SCHEMA
+    listed = with_columns(index, tokens=lengths, split=split)
+    yield stage_table(job, provenance.table_path(DOCUMENTS_FOLDER, partition), schema, listed)
+    if near and len(sketched := index.filter(kept & (column(index, "words") > 0))):
+        path = provenance.table_path(SKETCHES_FOLDER, partition)
+        yield stage_table(job, path, provenance.SKETCHES_SCHEMA, sketched)
     yield Counts(
         kept=int(kept.sum()),
         held_out=int((kept & held_out).sum()),
         tokens_in=int(lengths[kept].sum()),
         dropped=count_dropped(index.select(["dropped"]).filter(lengths > 0)),
+        losses=selection.count_losses(index) if near else {},
     )
 
 

@@ -117,6 +117,7 @@ def list_blocks(job: TokenJob, receipts: Iterable[Any], ordered: bool = True) ->
     for flag, path, found in [
         ("--source-field", labels.source_field, counts.with_source),
         ("--id-field", labels.id_field, counts.with_id),
+        ("--dedup-prefer", job.preferred_field, counts.with_preferred),
     ]:
         if path and counts.records_read and not found:
             raise DataError(f"no record has the field {path!r}; check {flag}")

@@ -41,12 +41,16 @@ def make_documents(job: TextJob, parsed: Sequence[Parsed]) -> tuple[pa.Table, Co
     table, repaired = documents.to_documents(parsed, job.labels)
     for function in job.filters.maps:
         table = map_documents(table, function)
-    with_source, with_id = (
+    with_source, with_id, with_preferred = (
         len(table) - table[field_name(field)].null_count if field else 0
-        for field in (job.labels.source_field, job.labels.id_field)
+        for field in (job.labels.source_field, job.labels.id_field, job.preferred_field)
     )
     return table, Counts(
-        records_read=len(table), with_source=with_source, with_id=with_id, repaired=repaired
+        records_read=len(table),
+        with_source=with_source,
+        with_id=with_id,
+        with_preferred=with_preferred,
+        repaired=repaired,
     )
 
 

@@ -118,6 +118,7 @@ def _sample_texts(job: TokenJob, shards: Sequence[Shard]) -> list[Sample]:
             continue
         ids, index = tokenize_table(job, read_split_filter(job, parsed, []))
         unread = max(1.0, sum(shard.size for shard in shards[first:end]) / max(stored, 1))
+        index = index.select(INDEX.names)
         index = with_columns(index, scale=np.full(len(index), unread * seen / max(taken, 1)))
         samples.append(Sample(stored, index, ids))
     return samples
@@ -193,9 +194,9 @@ class Usage:
 
 def forecast(sample: Sample, job: Job, shards: Sequence[Shard], usage: Usage) -> Forecast:
     """Scales the sample up through the recipe. Copies outside the sample are not foreseen."""
-    settings, special = job.settings, len(job.tokenizer.prefix + job.tokenizer.suffix)
+    settings = job.settings
     index = with_columns(sample.index, document=np.arange(len(sample.index)))
-    index = select(with_columns(index, copy=copy_numbers(index)), settings, special)
+    index = select(with_columns(index, copy=copy_numbers(index)), settings, job.special_tokens)
     counts = column(index, "scale") * is_kept(index) * ~column(index, "held_out")
     weighed = counts * mixing.usable_tokens(index, settings)
     rings = {

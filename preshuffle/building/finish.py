@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import msgspec
+
 from preshuffle import options, storage
 from preshuffle.building.arrange import Packed
 from preshuffle.building.blocks import StoredBlock
@@ -15,7 +17,6 @@ from preshuffle.formats.hashing import add_hashes
 from preshuffle.formats.journal import Journal
 from preshuffle.formats.layout import TOKENIZER_CONFIG, TOKENIZER_FOLDER, Layout
 from preshuffle.formats.manifest import (
-    STAGE_VERSION,
     Accounts,
     InputFile,
     Manifest,
@@ -85,7 +86,7 @@ def _draw_up(job: Job, reports: Sequence[Any], schedule: Schedule, plan: Plan) -
         sources=_summarize_sources(job.settings, schedule, packed),
         # The parent is named in `stage`, by a path that moves with the run.
         settings=options.values(job.settings, *DATA_GROUPS) | {"after": None},
-        format_version=STAGE_VERSION if job.stage else 1,
+        losses=counts.losses,
         stage=job.stage,
         source_uids={
             p.stream.source: (p.first_uid, p.first_uid + p.written)
@@ -135,6 +136,7 @@ def stage_dataset(
         inputs=[_describe(shard, checksum) for shard, checksum in inputs],
         **fields,
     )
+    manifest = msgspec.structs.replace(manifest, format_version=manifest.lowest_version)
     return replacement(job, manifest, job.replaces)
 
 

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from preshuffle import storage
-from preshuffle.arrays import Ints, column, conform, from_bytes, run_starts, to_bytes
+from preshuffle.arrays import Ints, column, conform, from_bytes, run_starts, to_bytes, with_columns
 from preshuffle.building import schemas
 from preshuffle.building.blocks import BlockList, Totals
 from preshuffle.building.job import Job
 from preshuffle.formats.hashing import checksum, sealed
-from preshuffle.formats.layout import DOCUMENTS_FOLDER
+from preshuffle.formats.layout import DOCUMENTS_FOLDER, SKETCHES_FOLDER
 from preshuffle.formats.manifest import OutputFile
 from preshuffle.formats.metadata import from_json, to_json
 from preshuffle.formats.provenance import open_table
@@ -49,6 +49,25 @@ class History(msgspec.Struct, frozen=True):
     sender: Sender
     totals: Totals
 
+    def read(self) -> pa.Table:
+        return from_bytes(read_checked(self.url, self.checksum))
+
+
+class EarlierSketches(msgspec.Struct, frozen=True):
+    """A file of an ancestor's sketches, for the partitions of their hashes."""
+
+    table: Table
+    totals: Totals
+
+    @property
+    def sender(self) -> Sender:
+        return self.table.sender
+
+    def read(self) -> pa.Table:
+        parquet = open_table(self.table.root, self.table.file)
+        rows = pa.concat_tables(map(parquet.group, range(parquet.num_row_groups)))
+        return with_columns(rows, ancestor=np.full(len(rows), self.table.ancestor, np.int16))
+
 
 def write_tables(job: Job, ancestors: list[Stage]) -> None:
     """Lists the files that the graph will read."""
@@ -67,7 +86,8 @@ def write_tables(job: Job, ancestors: list[Stage]) -> None:
             "stride": layout.row_length if layout.short_rows else manifest.settings["seq_length"],
             "longest": layout.row_length if packing == "truncate" else 2**62,
         }
-        wanted = (f for f in manifest.files if f.path in spans or _lists_documents(f))
+        wanted = [f for f in manifest.files if f.path in spans or _lists_documents(f)]
+        wanted += sketch_files(stage) if job.settings.near else []
         found += [{"file": file, **facts} for file in wanted]
     tables = [Table(**each, sender=Sender(n, len(found))) for n, each in enumerate(found)]
     storage.write(_tables_url(job), *sealed(to_json(tables)))
@@ -77,11 +97,28 @@ def _lists_documents(file: OutputFile) -> bool:
     return file.path.startswith(f"{DOCUMENTS_FOLDER}/")
 
 
+def sketch_files(stage: Stage) -> list[OutputFile]:
+    return list(filter(_lists_sketches, stage.manifest.files))
+
+
+def _lists_sketches(file: OutputFile) -> bool:
+    return file.path.startswith(f"{SKETCHES_FOLDER}/")
+
+
 def _tables_url(job: Job) -> str:
     return storage.join(job.scratch, "ancestors")
 
 
 def list_tables(job: Job, _: bytes) -> list[Table]:
+    return [table for table in _read_tables(job) if not _lists_sketches(table.file)]
+
+
+def list_sketches(job: Job, listed: BlockList) -> list[EarlierSketches]:
+    tables = (table for table in _read_tables(job) if _lists_sketches(table.file))
+    return [EarlierSketches(table, listed.totals) for table in tables]
+
+
+def _read_tables(job: Job) -> list[Table]:
     return from_json(read_checked(_tables_url(job)), list[Table])
 
 
@@ -157,12 +194,10 @@ def _most_seen(history: pa.Table) -> pa.Table:
     return history.take(order[run_starts(*(each[order] for each in keys[1:]))[1:] - 1])
 
 
-def read_history(history: History) -> pa.Table:
-    return from_bytes(read_checked(history.url, history.checksum))
-
-
 def look_up(index: pa.Table, history: pa.Table) -> Ints:
     """Returns `seen` for each record: the sum over the ancestors, or HELD_OUT."""
+    if not len(index):
+        return np.zeros(0, np.int64)
     history = _most_seen(history)
     high, low = (
         np.concatenate([column(history, name), column(index, name)])

@@ -30,9 +30,13 @@ class TextJob(Run):
         return self.settings if isinstance(self.settings, LabelSettings) else _NO_LABELS
 
     @property
+    def preferred_field(self) -> str | None:
+        return self.settings.dedup_prefer if isinstance(self.settings, SelectionSettings) else None
+
+    @property
     def fields(self) -> tuple[str, ...]:
         """The fields that the settings name, other than the text."""
-        named = [self.labels.source_field, self.labels.id_field]
+        named = [self.labels.source_field, self.labels.id_field, self.preferred_field]
         named += [condition.field for condition in self.settings.field_conditions()]
         return tuple(sorted(set(filter(None, named))))
 
@@ -67,6 +71,11 @@ class TokenJob(TextJob):
     @property
     def token_type(self) -> np.dtype[Any]:
         return token_type(self.tokenizer.highest_id)
+
+    @property
+    def special_tokens(self) -> int:
+        """How many are put around each document."""
+        return len(self.tokenizer.prefix + self.tokenizer.suffix)
 
     @property
     def selection(self) -> SelectionSettings:
@@ -108,6 +117,7 @@ class Job(TokenJob, DatasetRun):
     first_uid: int = 0
     # The most texts that its ancestors can tell a stage of.
     history_rows: int = 0
+    history_sketch_bytes: int = 0
 
 
 _NO_LABELS = LabelSettings()

@@ -20,6 +20,7 @@ from preshuffle.formats.metadata import to_json
 from preshuffle.formats.stages import Stage, end_of
 from preshuffle.messages import warn
 from preshuffle.planning.mixing import check_names
+from preshuffle.planning.settings import SelectionSettings
 from preshuffle.reading.advice import input_warnings
 from preshuffle.reading.settings import LabelSettings, ReadSettings
 from preshuffle.reading.shards import Listing, find_shards
@@ -90,6 +91,8 @@ class TokenInputs(Inputs):
             [checksum(self.filters), options.values(settings, ReadSettings, FilterSettings)],
             options.values(labels, LabelSettings),
         ]
+        if isinstance(settings, SelectionSettings) and settings.near:
+            facts.append(["sketches", settings.dedup_prefer])
         store = storage.join(run.work, STORES_FOLDER, checksum(to_json(facts)))
         job = self.new_job(run, kind, tokenizer=spec, store=store, **fields)
         storage.write(job.tokenizer_url, self.tokenizer_file)
@@ -138,6 +141,7 @@ def new_build(
         stage=ancestry.stage_record(settings, ancestors),
         first_uid=end_of(ancestors)[1],
         history_rows=sum(stage.manifest.accounts.documents.kept for stage in ancestors),
+        history_sketch_bytes=sum(f.size for s in ancestors for f in history.sketch_files(s)),
     )
 
 

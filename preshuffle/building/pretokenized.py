@@ -37,12 +37,12 @@ def refuse_text_settings(settings: Settings, shards: Sequence[Shard]) -> None:
         if each.name == "split_long_docs"
         or (len(pairs) == len(shards) and each.name not in ("max_record_size", "exclude"))
     ]
-    for each in asked:
-        if getattr(settings, each.name) != each.default:
-            raise UsageError(
-                f"{each.flag} needs each document's text or fields, and {pairs[0].name} holds only "
-                "token ids; leave it out, or build from the text"
-            )
+    flags = [each.flag for each in asked if getattr(settings, each.name) != each.default]
+    for flag in ["--dedup near"] * settings.near + flags:
+        raise UsageError(
+            f"{flag} needs each document's text or fields, and {pairs[0].name} holds only "
+            "token ids; leave it out, or build from the text"
+        )
 
 
 def refuse_pairs(read: ReadSettings, shards: Sequence[Shard]) -> None:

@@ -5,6 +5,8 @@ A column means the same in every table that has it.
 
 import pyarrow as pa
 
+from preshuffle.formats.sketches import SKETCH_TYPE
+
 _COLUMNS = {
     # The halves of the content hash, and which of the kept copies of that text this is.
     "hash_high": pa.uint64(),
@@ -31,6 +33,21 @@ _COLUMNS = {
     "covered": pa.int64(),
     # How many records this one stands for, or 0 if it is not the first of a crowd.
     "crowd": pa.int64(),
+    # For near duplicates: what ranks a text, its sketch, and the partition that needs it.
+    "preference": pa.binary(),
+    "words": pa.uint32(),
+    "sketch": SKETCH_TYPE,
+    "home": pa.int32(),
+    # Its bucket in one band, and those that it heads.
+    "bucket": pa.uint64(),
+    "buckets": pa.large_list(pa.uint64()),
+    # Whether it is similar to a kept text, or was still waiting after the last round.
+    "matched": pa.bool_(),
+    "undecided": pa.bool_(),
+    # As in documents/. The stage is null for this one.
+    "duplicate_of": pa.int64(),
+    "duplicate_stage": pa.int16(),
+    "similarity": pa.float64(),
     # Positions among the schedule's sources, and in SPLITS.
     "source_number": pa.int16(),
     "split_number": pa.int8(),
@@ -61,14 +78,27 @@ SELECTED = pa.schema([*NUMBERED, *_schema("copy held_out")])
 # nulls in the other's columns.
 USES = _schema("document hash_high hash_low length held_out spans covered")
 HISTORY = _schema("hash_high hash_low ancestor seen")
-ROUTED_WITH_HISTORY = pa.schema([*ROUTED, *_schema("ancestor seen")])
-SELECTED_WITH_HISTORY = pa.schema([*SELECTED, *_schema("seen")])
+# What --dedup near adds to the index. Then its texts, and what the homes and buckets send.
+SKETCHED = _schema("preference words sketch")
+TEXTS = _schema("hash_high hash_low preference words sketch document duplicate_stage")
+REQUESTS = _schema("bucket hash_high home")
+OFFERS = pa.schema([*TEXTS, *_schema("buckets home")])
+MATCHES = _schema("hash_high hash_low duplicate_of duplicate_stage similarity")
 # What `tokenize` sends back to a block.
 VERDICTS = _schema("document kept held_out")
 # A row for each pass of each document in a stream.
 KEYED = _schema("hash_high hash_low copy length document block start source_number key")
 PIECES = _schema("document source_number block start offset length stream_position")
 SPANS = _schema("document span_start offset length split_number epoch uid position")
+
+
+def routed(*, stage: bool, near: bool) -> pa.Schema:
+    return pa.schema([*ROUTED, *_schema("ancestor seen" * stage), *(SKETCHED if near else [])])
+
+
+def selected(*, stage: bool, near: bool) -> pa.Schema:
+    matched = _schema("words sketch duplicate_of duplicate_stage similarity" * near)
+    return pa.schema([*SELECTED, *_schema("seen" * stage), *matched])
 
 
 def filled_spans(token_type: pa.DataType) -> pa.Schema:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from preshuffle import storage
-from preshuffle.arrays import Ints, Tokens, conform, offsets
+from preshuffle.arrays import Ints, Tokens, conform, offsets, with_columns
 from preshuffle.building import blocks
 from preshuffle.building.blocks import Block, StoredBlock
 from preshuffle.building.documents import input_position, open_shard, parse, read_split_filter
@@ -20,8 +20,11 @@ from preshuffle.building.job import TokenJob
 from preshuffle.building.pretokenized import index_pair
 from preshuffle.building.schemas import INDEX
 from preshuffle.errors import DataError
+from preshuffle.filtering.conditions import as_number
+from preshuffle.filtering.shingles import sketch_texts
 from preshuffle.formats import documents
 from preshuffle.formats.hashing import content_hashes, file_checksum, sealed
+from preshuffle.planning.matching import preference
 from preshuffle.reading.pairs import PairReader, TokenPiece, holds_tokens, is_pair_file, partner
 from preshuffle.reading.ranges import ShardRange
 from preshuffle.reading.shards import Shard
@@ -57,13 +60,30 @@ def index_table(
     job: TokenJob, table: pa.Table, texts: list[bytes], ids: Tokens, counts: Ints
 ) -> tuple[Tokens, pa.Table]:
     """Takes the ids of the kept documents end to end, and how many each has."""
-    special = len(job.tokenizer.prefix + job.tokenizer.suffix)
     lengths = np.zeros(len(table), np.int64)
-    lengths[documents.is_kept(table)] = np.where(counts > 0, counts + special, 0)
+    lengths[documents.is_kept(table)] = np.where(counts > 0, counts + job.special_tokens, 0)
     high, low = content_hashes(texts)
     table = documents.drop(table, lengths == 0, "no_tokens")
     index = conform(INDEX, table, hash_high=high, hash_low=low, length=lengths)
+    if job.selection.near:
+        index = with_columns(index, **_sketch(job, table, texts))
     return _wrap(job, ids, counts[counts > 0]), index
+
+
+def _sketch(job: TokenJob, table: pa.Table, texts: list[bytes]) -> dict[str, Any]:
+    """Returns the columns by which near duplicates are found and ranked."""
+    kept = documents.is_kept(table).tolist()
+    words, sketches = sketch_texts(
+        [t.decode() if k else "" for t, k in zip(texts, kept, strict=True)]
+    )
+    field = job.preferred_field
+    values = documents.field_values(table, field) if field else []
+    ranks = [preference(as_number(int(v) if type(v) is bool else v), v) for v in values]
+    return {
+        "preference": pa.array(ranks or [b""] * len(table), pa.binary()),
+        "words": words.astype(np.uint32),
+        "sketch": sketches,
+    }
 
 
 def _wrap(job: TokenJob, ids: Tokens, counts: Ints) -> Tokens:
@@ -167,10 +187,12 @@ class BlockFiller:
     """Gathers tables of documents, in the order they come, until they make a block.
 
     A block ends where the input does not go on, so that blocks can be put back in input order.
-    If that order does not matter, a block that is still small goes on all the same.
+    If that order does not matter, a block that is still small goes on all the same. Of the
+    records' fields, only `field` is kept.
     """
 
-    def __init__(self, block_bytes: int, ordered: bool) -> None:
+    def __init__(self, block_bytes: int, ordered: bool, field: str | None = None) -> None:
+        self._columns = [*documents.SCHEMA.names, *([documents.field_name(field)] if field else [])]
         self._most, self._fewest = block_bytes, 0 if ordered else block_bytes // 8
         self._tables: list[pa.Table] = []
         self._size = 0
@@ -183,7 +205,8 @@ class BlockFiller:
         step = None if first is None or self._last is None else first - self._last
         if step != 0 and self._size >= (self._most if step == 1 else self._fewest):
             yield from self.flush()
-        wanted = [*documents.SCHEMA.names, *[documents.POSITION] * (first is not None)]
+        wanted = [name for name in self._columns if name in table.column_names]
+        wanted += [documents.POSITION] * (first is not None)
         self._tables.append(table.select(wanted))
         self._size, self._last = self._size + self._tables[-1].nbytes, last
 

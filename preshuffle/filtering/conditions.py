@@ -34,7 +34,7 @@ class Condition:
     def holds(self, value: Any) -> bool | None:
         """Returns whether `value` meets the condition, or None if it gives nothing to compare."""
         if self.needs_number:
-            number = _number(value)
+            number = as_number(value)
             return None if number is None else bool(_ORDERS[self.sign](number, self._bound))
         equal = self._equals(value)
         return None if equal is None else equal != (self.sign == "!=")
@@ -49,7 +49,7 @@ class Condition:
         text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
         if _spelling(text) in self._texts:
             return True
-        return bool(self._numbers) and _number(value) in self._numbers
+        return bool(self._numbers) and as_number(value) in self._numbers
 
     @functools.cached_property
     def _texts(self) -> frozenset[str]:
@@ -57,7 +57,7 @@ class Condition:
 
     @functools.cached_property
     def _numbers(self) -> frozenset[float]:
-        return frozenset(n for n in map(_number, self.values) if n is not None)
+        return frozenset(n for n in map(as_number, self.values) if n is not None)
 
     @functools.cached_property
     def _bound(self) -> float:
@@ -82,7 +82,7 @@ def parse_condition(text: str, *, keep: bool) -> Condition:
             f"shell), not {text!r}"
         )
     condition = Condition(f"{flag} {text}", keep, match[1].strip(), match[2], values)
-    if condition.needs_number and _number(match[3]) is None:
+    if condition.needs_number and as_number(match[3]) is None:
         raise UsageError(f"{flag} {text!r}: {match[2]} takes one number, not {match[3]!r}")
     return condition
 
@@ -92,7 +92,7 @@ def _spelling(text: str) -> str:
     return text.lower() if len(text) <= 5 and text.lower() in ("true", "false") else text
 
 
-def _number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     """Returns the number that `value` is or spells. Integers stay exact, as identifiers need."""
     if value is None or isinstance(value, bool):
         return None

@@ -34,7 +34,7 @@ def index_ngrams(texts: list[str], places: list[str], n: int) -> Ngrams:
     for words, owners, final in batches(texts, n):
         every, limits = np.arange(len(words)), words.limits()
         firsts, ends = words.runs(every, full, limits)
-        short = _whole_texts(words, final, full)
+        short = words.whole_texts(final, full)
         short_firsts, short_ends = words.bounds[short], words.bounds[short + 1]
         weights.update((words.before[short_ends] - words.before[short_firsts]).tolist())
         firsts, ends = np.append(firsts, short_firsts), np.append(ends, short_ends)
@@ -91,16 +91,10 @@ class Overlap:
         places, masks = self._slots(words.hashes(firsts, ends))
         firsts = firsts[self._table[places] & masks != 0]
         runs = [words.runs(firsts, weight, limits[firsts]) for weight in self._weights]
-        tiny = _whole_texts(words, final, self._least)
+        tiny = words.whole_texts(final, self._least)
         runs.append((words.bounds[tiny], words.bounds[tiny + 1]))
         return np.concatenate([run[0] for run in runs]), np.concatenate([run[1] for run in runs])
 
     def _slots(self, hashes: Keys) -> tuple[Ints, NDArray[np.uint8]]:
         slots = (hashes >> self._shift).view(np.int64)
         return slots >> 3, np.uint8(1) << (slots & 7).astype(np.uint8)
-
-
-def _whole_texts(words: Words, final: list[bool], below: int) -> Ints:
-    """Returns the texts that have words, but of less weight than `below`."""
-    weights = np.diff(words.before[words.bounds])
-    return np.flatnonzero((weights > 0) & (weights < below) & np.array(final))

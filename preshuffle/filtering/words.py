@@ -1,4 +1,4 @@
-"""Normalises text, and hashes runs of its words, for decontamination.
+"""Normalises text, and hashes runs of its words, for decontamination and near duplicates.
 
 Lengths are counted in quarters of a word, because in a script written without spaces each
 character stands as a word of less than full weight.
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from preshuffle.arrays import Ints, Keys, offsets
+from preshuffle.arrays import Ints, Keys, Tokens, offsets
 
 WORD = 4
 # Han and kana take about two characters to a word; Thai, Lao, Tibetan, Myanmar and Khmer four.
@@ -22,10 +22,11 @@ _UNSPACED = {
 _LAST_CHARACTER = 0x34000
 _LETTER_BASE, _WORD_BASE = 0x9E3779B97F4A7C15, 0xD1342543DE82EF95
 _AT_ONCE = 2**16
+_ASCII_CODES = bytes(code * chr(code).isalnum() for code in range(256))
 
 
 def normalise(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
+    return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold()
 
 
 def segments(text: str) -> Iterator[str]:
@@ -50,19 +51,20 @@ def _is_safe_cut(character: str) -> bool:
 class Words:
     """The words of several normalised texts, end to end. Text i has words bounds[i]:bounds[i+1]."""
 
-    def __init__(self, texts: list[str]) -> None:
+    def __init__(self, texts: list[str], carried: int = 0) -> None:
+        # How many of the first words end an earlier part of the same text too.
+        self.carried = carried
         self._joined = " ".join(["", *texts, ""])
-        codes = np.frombuffer(self._joined.encode("utf-32-le", "surrogatepass"), np.uint32)
-        weights = _weights().take(codes, mode="clip")
+        codes, weights = _characters(self._joined)
         letter = weights == WORD
         self._starts = np.flatnonzero((weights[1:] > 0) & ~(letter[1:] & letter[:-1])) + 1
         self._letter = letter
         text_starts = offsets(np.fromiter(map(len, texts), np.int64, len(texts)) + 1)
         self.bounds: Ints = np.searchsorted(self._starts, text_starts)
         # The weight of all the words before each word, then of all.
-        self.before = offsets(weights[self._starts])
+        self.before = offsets(weights.take(self._starts))
         self._all_spaced = self.before[-1] == WORD * len(self._starts)
-        self._sums = _prefix_sums(self._word_hashes(codes * (weights > 0)))
+        self._sums = _prefix_sums(self._word_hashes(codes))
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -83,13 +85,18 @@ class Words:
         """Returns, for each word, where its text ends."""
         return np.repeat(self.bounds[1:], np.diff(self.bounds))
 
+    def whole_texts(self, final: list[bool], below: int) -> Ints:
+        """Returns the `final` texts that have words, but of less weight than `below`."""
+        weights = np.diff(self.before[self.bounds])
+        return np.flatnonzero((weights > 0) & (weights < below) & np.array(final))
+
     def text_of(self, words: Ints) -> Ints:
         return np.searchsorted(self.bounds, words, "right") - 1
 
     def hashes(self, firsts: Ints, ends: Ints) -> Keys:
         """Returns a hash of each run of words that does not depend on where the run stands."""
-        inverse = _powers(pow(_WORD_BASE, -1, 2**64), len(self) + 1)
-        hashes: Keys = (self._sums[ends] - self._sums[firsts]) * inverse[firsts]
+        inverse = _powers(_inverse(_WORD_BASE), len(self) + 1)
+        hashes: Keys = (self._sums.take(ends) - self._sums.take(firsts)) * inverse.take(firsts)
         return hashes
 
     def spell(self, first: int, end: int) -> str:
@@ -102,11 +109,13 @@ class Words:
                 parts.append(self._joined[start])
         return " ".join("".join(parts).split())
 
-    def _word_hashes(self, codes: NDArray[np.uint32]) -> Keys:
+    def _word_hashes(self, codes: Tokens) -> Keys:
         """Separators must be 0 in `codes`, so that a sum up to the next word is a word's own."""
-        terms = codes * _powers(_LETTER_BASE, len(codes))
-        inverse = _powers(pow(_LETTER_BASE, -1, 2**64), len(codes))
-        hashes: Keys = np.add.reduceat(terms, self._starts) * inverse[self._starts]
+        sums = codes.astype(np.uint64)
+        sums *= _powers(_LETTER_BASE, len(codes))
+        np.cumsum(sums, out=sums)
+        inverse = _powers(_inverse(_LETTER_BASE), len(codes)).take(self._starts)
+        hashes: Keys = np.diff(sums.take(np.append(self._starts, len(codes)) - 1)) * inverse
         # Scrambled, or the two polynomials would let letters trade places between words.
         for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
             hashes ^= hashes >> np.uint64(31)
@@ -123,21 +132,37 @@ def batches(texts: list[str], overlap: int) -> Iterator[tuple[Words, list[int], 
     """
     parts: list[str] = []
     owners: list[int] = []
-    size = 0
+    size = carried = 0
     for index, text in enumerate(texts):
         for number, part in enumerate(segments(text)):
             if number:
-                words = Words(parts)
+                words = Words(parts, carried)
                 yield words, owners, [True] * (len(owners) - 1) + [False]
                 first = int(np.searchsorted(words.before, words.before[-1] - overlap * WORD - WORD))
-                part = f"{words.spell(max(first, words.bounds[-2]), len(words))} {part}"
+                carried = len(words) - max(first, int(words.bounds[-2]))
+                part = f"{words.spell(len(words) - carried, len(words))} {part}"
                 parts, owners, size = [], [], 0
             parts.append(part)
             owners.append(index)
             size += len(part) + 1
         if size >= _AT_ONCE or index == len(texts) - 1:
-            yield Words(parts), owners, [True] * len(owners)
-            parts, owners, size = [], [], 0
+            yield Words(parts, carried), owners, [True] * len(owners)
+            parts, owners, size, carried = [], [], 0, 0
+
+
+def _characters(text: str) -> tuple[Tokens, NDArray[np.uint8]]:
+    """Returns each character's code, or 0 for a separator, and its weight."""
+    if text.isascii():
+        narrow = np.frombuffer(text.encode().translate(_ASCII_CODES), np.uint8)
+        return narrow, (narrow > 0).view(np.uint8) * np.uint8(WORD)
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+    weights = _weights().take(codes, mode="clip")
+    return codes * (weights > 0), weights
+
+
+@functools.cache
+def _inverse(base: int) -> int:
+    return pow(base, -1, 2**64)
 
 
 def _prefix_sums(hashes: Keys) -> Keys:

@@ -163,6 +163,8 @@ def _origins(manifest: Manifest) -> Iterator[str]:
 def settings(manifest: Manifest) -> Iterator[tuple[str, str]]:
     """Yields the flag and the value of each setting that is neither off nor empty."""
     for name, value in manifest.settings.items():
+        if name == "dedup_threshold" and not manifest.lists_duplicates:
+            continue
         if value is not False and value not in (None, "", []):
             plain = isinstance(value, str) and value.isprintable() and value == value.strip()
             shown = value if plain else msgspec.json.encode(value).decode()

@@ -63,7 +63,7 @@ def pickled(values: Sequence[Any]) -> pa.Array:
 
 def field_values(table: pa.Table, path: str) -> list[Any]:
     if (name := field_name(path)) not in table.column_names:
-        raise UsageError(f"a step has removed the column {quoted(name)}, which a filter needs")
+        raise UsageError(f"a step has removed the column {quoted(name)}, which a setting needs")
     # A step that goes through Python or pandas keeps the bytes, but not always their type.
     kind = table[name].type
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind

@@ -23,7 +23,7 @@ def file_checksum(url: str) -> str:
     return state.hexdigest()
 
 
-def sealed(data: bytes) -> tuple[bytes, bytes]:
+def sealed(data: bytes | memoryview) -> tuple[bytes, bytes | memoryview]:
     """Returns the two pieces of a file that starts with the checksum of its rest."""
     return checksum(data).encode(), data
 

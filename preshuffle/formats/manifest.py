@@ -3,12 +3,14 @@
 import codecs
 import itertools
 import json
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from importlib import metadata
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import astuple
 
 from preshuffle import storage
 from preshuffle.errors import DataError
@@ -29,8 +31,7 @@ from preshuffle.messages import quoted
 
 EngineName = Literal["gigatoken", "tokie", "reference"]
 SENTENCEPIECE_FILE = "tokenizer.model"
-# A stage of a run has version 2, and any other dataset version 1.
-STAGE_VERSION = 2
+LATEST_VERSION = 3
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True):
@@ -105,6 +106,25 @@ class SourceSummary(msgspec.Struct, frozen=True, kw_only=True):
     """Those of earlier stages, over the same documents."""
     seen_before: Share = 0.0
     """The share of the tokens drawn that an earlier stage had trained on."""
+
+
+class Losses(msgspec.Struct, frozen=True):
+    """The documents of a source that came to deduplication, and those that it dropped."""
+
+    documents: Count = 0
+    duplicate: Count = 0
+    near_duplicate: Count = 0
+
+    def __add__(self, other: "Losses") -> "Losses":
+        return Losses(*map(operator.add, astuple(self), astuple(other)))
+
+    @property
+    def share(self) -> float:
+        return (self.duplicate + self.near_duplicate) / max(self.documents, 1)
+
+    @property
+    def are_most(self) -> bool:
+        return self.share > 0.5
 
 
 class Parent(msgspec.Struct, frozen=True, kw_only=True):
@@ -187,7 +207,18 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     passed_over: list[str]
     records_reused: Count = 0
     stage: StageRecord | None = None
+    losses: dict[str, Losses] = {}
     checksum: Hex | None = None
+
+    @property
+    def lists_duplicates(self) -> bool:
+        """Says whether `documents/` names the document that each duplicate matched."""
+        return self.settings.get("dedup") == "near"
+
+    @property
+    def lowest_version(self) -> int:
+        """A dataset has the first version of the format that can hold it."""
+        return 3 if self.lists_duplicates else 2 if self.stage else 1
 
     @property
     def passes(self) -> float:
@@ -247,7 +278,7 @@ def convert_manifest(fields: Any) -> Manifest:
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if not isinstance(version, int):
         raise ValueError("it has no format_version")
-    if version > STAGE_VERSION:
+    if version > LATEST_VERSION:
         raise DataError(f"{MANIFEST} has format version {version}; upgrade preshuffle to read it")
     manifest = convert_checked(fields, Manifest)
     for problem in itertools.chain(_check_figures(manifest), _check_files(manifest)):
@@ -264,8 +295,8 @@ def _check_figures(manifest: Manifest) -> Iterator[str]:
         yield "its content_hash is not that of the train split"
     elif not train.batches or train.layout.rows != train.batches * train.layout.batch_size:
         yield f"{train.layout.rows:,} train rows are not {train.batches:,} whole batches"
-    if (manifest.format_version == STAGE_VERSION) != bool(manifest.stage):
-        yield "its format_version does not fit its stage"
+    if manifest.format_version != manifest.lowest_version:
+        yield "its format_version does not fit its stage or its settings"
     for split, summary in manifest.splits.items():
         layout = summary.layout
         goes_on = bool(split == "train" and manifest.stage and manifest.stage.parent)
@@ -321,5 +352,7 @@ def _check_files(manifest: Manifest) -> Iterator[str]:
     for path in sorted(expected - listed.keys()):
         yield f"it does not list {quoted(path)}"
     for path in sorted(listed.keys() - expected):
-        if not path.startswith((names.DOCUMENTS_FOLDER, names.INDEX_MAPS_FOLDER)):
+        if not path.startswith(
+            (names.DOCUMENTS_FOLDER, names.SKETCHES_FOLDER, names.INDEX_MAPS_FOLDER)
+        ):
             yield f"it lists {path}, which does not fit its layout"

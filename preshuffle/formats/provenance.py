@@ -10,9 +10,10 @@ import pyarrow.parquet as pq
 from preshuffle import storage
 from preshuffle.errors import DataError
 from preshuffle.formats.hashing import ChecksumWriter, checksum
-from preshuffle.formats.layout import DOCUMENTS_FOLDER, SPANS_FOLDER
+from preshuffle.formats.layout import DOCUMENTS_FOLDER, SKETCHES_FOLDER, SPANS_FOLDER
 from preshuffle.formats.manifest import OutputFile
 from preshuffle.formats.parquet import ParquetFile, on_bad_bytes
+from preshuffle.formats.sketches import SKETCH_TYPE
 
 # A row for each record read, and for each further document that it was split into.
 DOCUMENTS_SCHEMA = pa.schema(
@@ -30,6 +31,24 @@ DOCUMENTS_SCHEMA = pa.schema(
         "detail": pa.string(),
     }
 )
+# With --dedup near, each row also says what it is a duplicate of.
+_DUPLICATES = {
+    "duplicate_of": pa.int64(),
+    "duplicate_stage": pa.int16(),
+    "similarity": pa.float64(),
+}
+DUPLICATE_COLUMNS = tuple(_DUPLICATES)
+MATCHED_SCHEMA = pa.schema([*DOCUMENTS_SCHEMA, *_DUPLICATES.items()])
+# And there is a row for each kept document that has words, for later stages to compare with.
+SKETCHES_SCHEMA = pa.schema(
+    {
+        "document": pa.int64(),
+        "hash_high": pa.uint64(),
+        "hash_low": pa.uint64(),
+        "words": pa.uint32(),
+        "sketch": SKETCH_TYPE,
+    }
+)
 # A row for each run of one document's tokens within one row, in the order of the rows.
 SPANS_SCHEMA = pa.schema(
     {
@@ -43,13 +62,17 @@ SPANS_SCHEMA = pa.schema(
         "epoch": pa.int32(),
     }
 )
-_SCHEMAS = {DOCUMENTS_FOLDER: DOCUMENTS_SCHEMA, SPANS_FOLDER: SPANS_SCHEMA}
+_SCHEMAS = {
+    DOCUMENTS_FOLDER: [DOCUMENTS_SCHEMA, MATCHED_SCHEMA],
+    SPANS_FOLDER: [SPANS_SCHEMA],
+    SKETCHES_FOLDER: [SKETCHES_SCHEMA],
+}
 _FEW_VALUES = ["file", "source", "split", "dropped", "epoch", "batch_idx"]
 _WORTH_STATISTICS = ["document", "split", "uid", "batch_idx", "hash_high"]
 
 
-def documents_path(partition: int) -> str:
-    return f"{DOCUMENTS_FOLDER}/{partition:06}.parquet"
+def table_path(folder: str, partition: int) -> str:
+    return f"{folder}/{partition:06}.parquet"
 
 
 @contextlib.contextmanager
@@ -62,19 +85,23 @@ def table_writer(file: ChecksumWriter, schema: pa.Schema) -> Iterator[Callable[[
         compression_level=1,
         use_dictionary=_FEW_VALUES,
         write_statistics=_WORTH_STATISTICS,
+        # Rising hashes, whose differences are short.
+        column_encoding={"sketch.list.element": "DELTA_BINARY_PACKED"}
+        if "sketch" in schema.names
+        else None,
     ) as writer:
         yield lambda table: writer.write_table(table.select(schema.names).cast(schema))
 
 
 def open_table(root: str, file: OutputFile) -> ParquetFile:
-    """Reads a file of either table into memory, if its checksum holds."""
+    """Reads a file of any of these tables into memory, if its checksum holds."""
     damaged = functools.partial(damaged_table, root, file.path)
     data = storage.read(storage.join(root, file.path))
     if checksum(data) != file.checksum:
         raise damaged("it does not match its checksum")
     with on_bad_bytes(damaged):
         parquet = ParquetFile(pa.BufferReader(data))
-    if not parquet.schema_arrow.equals(_SCHEMAS[file.path.partition("/")[0]]):
+    if not any(map(parquet.schema_arrow.equals, _SCHEMAS[file.path.partition("/")[0]])):
         raise damaged("it has other columns")
     return parquet
 

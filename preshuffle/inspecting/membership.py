@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from preshuffle.arrays import Ints, column, expand, offsets, run_starts, with_columns
+from preshuffle.arrays import Ints, column, expand, offsets, padded, run_starts, with_columns
 from preshuffle.formats.layout import DOCUMENTS_FOLDER
-from preshuffle.formats.provenance import DOCUMENTS_SCHEMA
+from preshuffle.formats.provenance import DOCUMENTS_SCHEMA, MATCHED_SCHEMA
 from preshuffle.formats.stages import Places, read_run
 from preshuffle.inspecting.tables import Provenance
 
-SCHEMA = pa.schema([*DOCUMENTS_SCHEMA, ("written", pa.int64()), ("first_step", pa.int64())])
+_USE = pa.schema({"written": pa.int64(), "first_step": pa.int64()})
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -32,6 +32,8 @@ def membership(dataset: str | os.PathLike[str], *, parent: Places = ()) -> pa.Re
     tables = [Provenance(stage, run).required() for stage in run]
     uses = list(map(_count, tables))
     uses = _by_text(tables, uses) if len(run) > 1 else uses
+    matched = any(stage.manifest.lists_duplicates for stage in run)
+    schema = pa.schema([*(MATCHED_SCHEMA if matched else DOCUMENTS_SCHEMA), *_USE])
 
     def batches() -> Iterator[pa.RecordBatch]:
         for provenance, (written, first) in zip(tables, uses, strict=True):
@@ -40,9 +42,9 @@ def membership(dataset: str | os.PathLike[str], *, parent: Places = ()) -> pa.Re
                 steps = first[numbers := column(table, "document")]
                 steps = pa.array(steps, mask=steps == _NEVER)
                 table = with_columns(table, written=written[numbers], first_step=steps)
-                yield from table.to_batches()
+                yield from padded(schema, table).to_batches()
 
-    return pa.RecordBatchReader.from_batches(SCHEMA, batches())
+    return pa.RecordBatchReader.from_batches(schema, batches())
 
 
 def _count(provenance: Provenance) -> tuple[Ints, Ints]:

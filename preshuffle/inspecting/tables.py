@@ -28,6 +28,9 @@ class Document(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     split: Split | None
     dropped: str | None
     detail: str | None
+    duplicate_of: int | None = None
+    duplicate_stage: int | None = None
+    similarity: float | None = None
     stage: str | None = None
 
 

@@ -21,7 +21,9 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     spans: list[Span]
     first_step: int | None
     first_checkpoint: int | None
-    duplicate_of: int | None
+    duplicate_of: int | None = None
+    original: Document | None = None
+    similarity: float | None = None
 
 
 class Tracer:
@@ -33,32 +35,46 @@ class Tracer:
     def by_id(self, value: str) -> list[Trace]:
         if not any(each.manifest.settings.get("id_field") for each in self._stages):
             raise UsageError("this dataset was built without --id-field; use --line or --text")
-        return _joined([each.trace(each.provenance.documents(id=[value])) for each in self._stages])
+        return self._trace({each: each.provenance.documents(id=[value]) for each in self._stages})
 
     def by_line(self, place: str) -> list[Trace]:
         file, _, line = place.rpartition(":")
         if not (file and line.isdecimal() and len(line) < 19):
             raise UsageError(f"--line takes FILE:N, such as 00.jsonl.zst:17, not {place!r}")
-        found, refusals = [], []
+        found, refusals = {}, []
         for each in self._stages:
             try:
                 name = each.shard(file)
             except UsageError as error:  # Stages need not read the same shards.
                 refusals.append(error)
             else:
-                found.append(each.trace(each.provenance.documents(line=[int(line)], file=[name])))
+                found[each] = each.provenance.documents(line=[int(line)], file=[name])
         if not found:
             raise refusals[-1]
-        return _joined(found)
+        return self._trace(found)
 
     def by_text(self, *spellings: bytes) -> list[Trace]:
         hashes = set(map(checksum, spellings))
-        return _joined([each.trace(each.with_hashes(hashes)) for each in self._stages])
+        return self._trace({each: each.with_hashes(hashes) for each in self._stages})
 
     @property
     def has_pairs(self) -> bool:
         inputs = (file for each in self._stages for file in each.manifest.inputs)
         return any(file.name.lower().endswith(".idx") for file in inputs)
+
+    def _trace(self, found: "dict[_StageTracer, list[Document]]") -> list[Trace]:
+        """A stage's duplicate may be of an earlier stage's document, so the last goes first."""
+        named, traces = defaultdict[int, set[int]](set), []
+        for number, each in reversed(list(enumerate(self._stages))):
+            documents = found.get(each, []) + each.provenance.documents(document=named[number])
+            originals = each.originals(documents)
+            own = [*originals.values()]
+            for stage in {d.duplicate_stage for d in documents if d.duplicate_stage is not None}:
+                theirs = [d for d in documents if d.duplicate_stage == stage]
+                originals |= self._stages[stage].named_by(theirs)
+                named[stage] |= {originals[d.document].document for d in theirs}
+            traces.append(each.trace([*documents, *own], originals))
+        return _joined(traces[::-1])
 
 
 def _joined(stages: list[list[Trace]]) -> list[Trace]:
@@ -109,23 +125,31 @@ class _StageTracer:
         highs = {int(digest[:16], 16) for digest in hashes}
         return [d for d in self.provenance.documents(hash_high=highs) if d.hash in hashes]
 
-    def trace(self, documents: list[Document]) -> list[Trace]:
-        copies = self.with_hashes({d.hash for d in documents if d.dropped == "duplicate"})
-        originals = {d.hash: d for d in copies if d.dropped in (None, "not_sampled")}
-        by_number = {d.document: d for d in [*documents, *originals.values()]}
+    def originals(self, documents: list[Document]) -> dict[int, Document]:
+        """Returns the kept copy of each duplicate among `documents`, if this stage has it."""
+        if self.manifest.lists_duplicates:
+            return self.named_by([d for d in documents if d.duplicate_stage is None])
+        duplicates = [d for d in documents if d.dropped == "duplicate"]
+        copies = self.with_hashes({d.hash for d in duplicates})
+        kept = {d.hash: d for d in copies if d.dropped in (None, "not_sampled")}
+        return {d.document: kept[d.hash] for d in duplicates if d.hash in kept}
+
+    def named_by(self, documents: list[Document]) -> dict[int, Document]:
+        numbers = {d.document: d.duplicate_of for d in documents if d.duplicate_of is not None}
+        found = {d.document: d for d in self.provenance.documents(document={*numbers.values()})}
+        return {number: found[original] for number, original in numbers.items()}
+
+    def trace(self, documents: list[Document], originals: dict[int, Document]) -> list[Trace]:
+        by_number = {d.document: d for d in documents}
         spans = defaultdict(list)
         for span in self.provenance.spans_of([n for n, d in by_number.items() if not d.dropped]):
             spans[span.document].append(span)
-        return [
-            self._describe(document, spans[number], originals.get(document.hash))
-            for number, document in by_number.items()
-        ]
+        return [self._describe(d, spans[n], originals.get(n)) for n, d in by_number.items()]
 
     def _describe(self, document: Document, spans: list[Span], original: Document | None) -> Trace:
         layout = self.manifest.splits["train"].layout
         first = min((span.batch_idx for span in spans if span.split == "train"), default=None)
         chunk = None if first is None else layout.chunk(layout.chunk_of(first))
-        duplicate = document.dropped == "duplicate"
         return Trace(
             origin=document,
             spans=spans,
@@ -133,5 +157,7 @@ class _StageTracer:
             first_checkpoint=min(chunk.batches.stop, self.provenance.stage.batches.stop)
             if chunk
             else None,
-            duplicate_of=original.document if original and duplicate else None,
+            duplicate_of=original.document if original else None,
+            original=original,
+            similarity=(document.similarity or 1.0) if original else None,
         )

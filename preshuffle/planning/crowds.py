@@ -12,16 +12,19 @@ import pyarrow as pa
 
 from preshuffle.arrays import Ints, column, run_starts
 from preshuffle.formats.documents import is_kept
+from preshuffle.planning.matching import preferences
 from preshuffle.planning.selection import source_names, source_numbers
 
 # It changes no row: fewer copies than this simply travel one by one.
 FEWEST_COPIES = 1024
 # With many blocks, fewer make a crowd, so that no more than this travel of any text.
 _MOST_TRAVELLING = 2**17
+# A record with a sketch is up to this many times as large.
+_SKETCH_WEIGHT = 8
 
 
 class Crowds(NamedTuple):
-    """The rows of each crowd in input order, crowd after crowd, and the size of each."""
+    """The rows of each crowd by preference and input order, crowd after crowd, and their sizes."""
 
     rows: Ints
     sizes: Ints
@@ -30,16 +33,17 @@ class Crowds(NamedTuple):
 def find_crowds(index: pa.Table, blocks: int) -> Crowds:
     """Takes the index of one of so many `blocks`."""
     high = column(index, "hash_high")
-    fewest = min(FEWEST_COPIES, max(2, _MOST_TRAVELLING // blocks))
+    most = _MOST_TRAVELLING // (_SKETCH_WEIGHT if "sketch" in index.column_names else 1)
+    fewest = min(FEWEST_COPIES, max(2, most // blocks))
     # The top bits rule out nearly every record, without a sort.
     top = (high >> np.uint64(48)).astype(np.int64)
     rows = np.flatnonzero(np.bincount(top)[top] >= fewest)
     _, text, copies = np.unique(high[rows], return_inverse=True, return_counts=True)
     rows = rows[copies[text] >= fewest]
-    some = index.select(["hash_low", "source", "dropped"]).take(rows)
+    some = index.take(rows)
     sources = source_numbers(some, source_names(some))
     keys = [is_kept(some), sources, column(some, "hash_low"), high[rows]]
-    order = np.lexsort(keys)
+    order = np.lexsort([preferences(some), *keys])
     return Crowds(rows[order], np.diff(run_starts(*(each[order] for each in keys))))
 
 

@@ -6,8 +6,14 @@ import pyarrow.compute as pc
 
 from preshuffle.arrays import Ints, column, offsets, run_starts, with_columns
 from preshuffle.formats.documents import drop, is_kept
+from preshuffle.formats.manifest import Losses
 from preshuffle.formats.order import keyed, salt
+from preshuffle.formats.provenance import DUPLICATE_COLUMNS
+from preshuffle.planning.matching import preferences
 from preshuffle.planning.settings import SelectionSettings
+
+# What the search for near duplicates has found out about a record's text.
+MATCH_COLUMNS = ("matched", "undecided", *DUPLICATE_COLUMNS)
 
 
 def select(index: pa.Table, settings: SelectionSettings, special_tokens: int) -> pa.Table:
@@ -17,10 +23,18 @@ def select(index: pa.Table, settings: SelectionSettings, special_tokens: int) ->
     index = drop(index, own_tokens < settings.min_doc_tokens, "too_few_tokens")
     if settings.max_doc_tokens is not None:
         index = drop(index, own_tokens > settings.max_doc_tokens, "too_many_tokens")
-    if settings.dedup == "exact":
+    eligible = is_kept(index)
+    if searched := "matched" in index.column_names:
+        index = drop(index, column(index, "matched"), "near_duplicate")
+    if settings.dedup != "none":
         index = drop(index, column(index, "copy") > 0, "duplicate")
     draws = keyed(salt("validation"), column(index, "hash_high"), column(index, "hash_low"))
     held_out = draws >> np.uint64(11) < int(settings.validation_fraction * 2**53)
+    if searched:
+        # Its like may be kept too, and must be on the same side.
+        held_out &= ~column(index, "undecided")
+        named = pa.array(np.arange(len(index)), mask=is_kept(index) | ~eligible)
+        index = with_columns(index, **{n: index[n].take(named) for n in DUPLICATE_COLUMNS})
     if "seen" in index.column_names:
         # What earlier stages have done with a text stands.
         seen = column(index, "seen")
@@ -42,9 +56,9 @@ def source_names(index: pa.Table) -> list[str]:
 def copy_numbers(index: pa.Table, sizes: Ints | None = None) -> Ints:
     """Numbers the kept copies of each text 0, 1, 2..., so that each gets a key of its own.
 
-    Copies go by the name of their source. Within a source they are interchangeable, so the rows do
-    not depend on the input order that decides between them. `index` must hold all copies of each of
-    its texts, but a record may stand for as many as `sizes` says.
+    Copies go by any preference, then by the name of their source. Beyond that they are
+    interchangeable, so the rows do not depend on the input order that decides between them. `index`
+    must hold all copies of each of its texts, but a record may stand for as many as `sizes` says.
     """
     sources = source_numbers(index, source_names(index))
     high, low, kept = column(index, "hash_high"), column(index, "hash_low"), is_kept(index)
@@ -52,10 +66,23 @@ def copy_numbers(index: pa.Table, sizes: Ints | None = None) -> Ints:
     # Most texts are unique, and the full sort is slow; it is left to those that share a hash.
     runs = np.diff(run_starts(high[order]))
     shared = order[np.repeat(runs > 1, runs) & kept[order]]
-    keys = [values[shared] for values in (column(index, "document"), sources, low, high)]
-    shared = shared[np.lexsort(keys)]
+    keys = column(index, "document"), sources, preferences(index), low, high
+    shared = shared[np.lexsort([values[shared] for values in keys])]
     copies = np.zeros(len(index), np.int64)
     before = offsets(np.ones_like(shared) if sizes is None else sizes[shared])
     starts = run_starts(high[shared], low[shared])
     copies[shared] = before[:-1] - np.repeat(before[starts[:-1]], np.diff(starts))
     return copies
+
+
+def count_losses(index: pa.Table) -> dict[str, Losses]:
+    """Takes selected records. Counts, by source, what deduplication was given and dropped."""
+    reasons = index["dropped"].fill_null("")
+    exact, near = (pc.equal(reasons, name).to_numpy() for name in ("duplicate", "near_duplicate"))
+    given = exact | near | pc.is_in(reasons, pa.array(["", "not_sampled"])).to_numpy()
+    names = source_names(index)
+    sources = source_numbers(index, names)
+    counts = (
+        np.bincount(sources[rows], minlength=len(names)).tolist() for rows in (given, exact, near)
+    )
+    return {name: Losses(*each) for name, *each in zip(names, *counts, strict=True) if each[0]}

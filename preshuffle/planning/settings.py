@@ -11,6 +11,7 @@ from preshuffle.formats import LARGEST_BATCH_TOKENS
 from preshuffle.options import Group, given_flags, option
 
 MOST_PASSES = 100_000
+_USUAL_THRESHOLD = 0.8
 _AMOUNT = re.compile(
     r"([0-9]{1,20}(?:\.[0-9]{1,20})?(?:e\+?[0-9]{1,2})?) ?([KMBT]?)", re.IGNORECASE
 )
@@ -91,8 +92,23 @@ class SelectionSettings(Group):
         0, "Keep documents of at least N tokens, not counting BOS and EOS.", minimum=0
     )
     max_doc_tokens: int | None = option(None, "Keep documents of at most N tokens.", minimum=1)
-    dedup: Literal["none", "exact"] = option(
-        "none", "exact keeps one copy of each text in the whole corpus."
+    dedup: Literal["none", "exact", "near"] = option(
+        "none",
+        "exact keeps one copy of each text in the whole corpus. near also drops each document "
+        "that is similar to one that is kept.",
+    )
+    dedup_threshold: float = option(
+        _USUAL_THRESHOLD,
+        "With --dedup near, the least similarity of a copy: the Jaccard index of 5-word shingles.",
+        metavar="J",
+        minimum=0.5,
+        maximum=1,
+    )
+    dedup_prefer: str | None = option(
+        None,
+        "With --dedup near, keep the copy with the highest value of this field, such as a score or "
+        "a date. Default: the one with the most words.",
+        metavar="FIELD",
     )
     validation_fraction: float = option(
         0.0,
@@ -106,6 +122,15 @@ class SelectionSettings(Group):
         super().__post_init__()
         if self.min_doc_tokens > (self.max_doc_tokens or math.inf):
             raise UsageError("--min-doc-tokens is more than --max-doc-tokens")
+        if self.dedup_prefer == "":
+            raise UsageError("--dedup-prefer takes the name of a field, not ''")
+        if not self.near and (self.dedup_prefer or self.dedup_threshold != _USUAL_THRESHOLD):
+            flag = "--dedup-prefer" if self.dedup_prefer else "--dedup-threshold"
+            raise UsageError(f"{flag} has no effect without --dedup near; add that")
+
+    @property
+    def near(self) -> bool:
+        return self.dedup == "near"
 
     @property
     def selects(self) -> bool:

@@ -1,12 +1,12 @@
 """The accounts of every command. Each step counts what it decides, and the last adds all up."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
 
-from preshuffle.formats.manifest import DocumentAccounts
+from preshuffle.formats.manifest import DocumentAccounts, Losses
 
 T = TypeVar("T")
 
@@ -15,14 +15,17 @@ class Counts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """In total, records read + split off = kept + all dropped."""
 
     records_read: int = 0
-    # Of those, the records that have the source field, and the id field.
+    # Of those, the records that have the source field, the id field, and the preferred one.
     with_source: int = 0
     with_id: int = 0
+    with_preferred: int = 0
     # And those whose tokens an earlier run had made.
     records_reused: int = 0
     repaired: int = 0
     split_off: int = 0
     dropped: dict[str, int] = {}
+    # By source, with --dedup near.
+    losses: dict[str, Losses] = {}
     kept: int = 0
     held_out: int = 0
     tokens_in: int = 0
@@ -47,11 +50,15 @@ class Counts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 def add_up(reports: Iterable[Any]) -> Counts:
     """Adds up the Counts among `reports`."""
     numbers, dropped = Counter[str](), Counter[str]()
+    losses = defaultdict[str, Losses](Losses)
     for counts in only(Counts, reports):
         fields = msgspec.structs.asdict(counts)
         dropped.update(fields.pop("dropped"))
+        for source, lost in fields.pop("losses").items():
+            losses[source] += lost
         numbers.update(fields)
-    return Counts(**numbers, dropped=dict(sorted((+dropped).items())))
+    dropped_by, lost_by = dict(sorted((+dropped).items())), dict(sorted(losses.items()))
+    return Counts(**numbers, dropped=dropped_by, losses=lost_by)
 
 
 def only(kind: type[T], reports: Iterable[Any]) -> list[T]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
+import pyarrow as pa
 
 from preshuffle import storage
 from preshuffle.errors import UsageError
@@ -19,6 +20,7 @@ from preshuffle.formats.layout import (
     SCRATCH_FOLDER,
 )
 from preshuffle.formats.manifest import Manifest, OutputFile, encode_manifest, find_manifest
+from preshuffle.formats.provenance import table_writer
 from preshuffle.running.output import Output, refuse_link, taken
 from preshuffle.running.run import Run
 
@@ -64,6 +66,13 @@ def staged(path: str, writer: ChecksumWriter, footer_checksum: str | None = None
     return OutputFile(
         path=path, size=writer.size, checksum=writer.checksum, footer_checksum=footer_checksum
     )
+
+
+def stage_table(run: Run, path: str, schema: pa.Schema, table: pa.Table) -> OutputFile:
+    """Stages a file of the provenance."""
+    with stage(run, path) as file, table_writer(file, schema) as add:
+        add(table)
+    return staged(path, file)
 
 
 def replacement(run: Run, manifest: Manifest, replaces: str | None) -> Journal:

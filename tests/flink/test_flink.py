@@ -6,6 +6,7 @@ import apache_beam as beam
 
 import pipeline
 from tests.corpus import file_bytes, run_command, write_shards
+from tests.near import families
 from tests.own_pipeline import accounts_as_counters, counters, in_a_row, varied_records
 from transforms import MapDocuments
 
@@ -61,3 +62,13 @@ def test_a_stage_is_the_same_on_flink(flink, built, shards, settings_for, tmp_pa
     pipeline.build(settings_for(**stage, workers=2, partitions=3, block_size=0.01), flink)
     for folder in "data", "validation":
         assert file_bytes(tmp_path / "out" / folder) == file_bytes(tmp_path / "here" / folder) != {}
+
+
+def test_near_duplicates_are_the_same_on_flink(flink, settings_for, tmp_path):
+    write_shards(tmp_path / "in", families(), 5)
+    recipe = {"dedup": "near", "partitions": 3, "block_size": 0.05, "workers": 2}
+    manifest = pipeline.build(settings_for(**recipe, output=tmp_path / "here"))
+    pipeline.build(settings_for(**recipe), flink)
+    assert manifest.accounts.documents.dropped["near_duplicate"] > 50
+    for folder in "data", "documents", "sketches":
+        assert file_bytes(tmp_path / "out" / folder) == file_bytes(tmp_path / "here" / folder)

@@ -13,7 +13,8 @@ import pipeline
 import preshuffle
 from preshuffle.running import exchange
 from preshuffle.running.steps import Call
-from tests.corpus import file_bytes
+from tests.corpus import file_bytes, write_shards
+from tests.near import families
 from transforms import TokenizeShards, WriteDataset
 
 
@@ -73,6 +74,17 @@ def test_every_step_fails_and_runs_twice(attempted, built, shards, settings_for,
     run(dataclasses.replace(job, local=parked), FnApiRunner())
     assert_same(tmp_path / "out", built)
     assert {"tokenize_task", "cut_spans", "assemble_part", "write_chunk", "finish"} < attempted
+
+
+@pytest.mark.parametrize("parked", [True, False], ids=["parked", "inline"])
+def test_so_does_every_step_of_near_duplicates(request, settings_for, tmp_path, parked):
+    write_shards(tmp_path / "in", families(8))
+    pipeline.build(settings_for(dedup="near", output=tmp_path / "calm"))
+    attempted = request.getfixturevalue("attempted")
+    job = pipeline.prepare(settings_for(dedup="near", partitions=2))
+    run(dataclasses.replace(job, local=parked), FnApiRunner())
+    assert_same(tmp_path / "out", tmp_path / "calm")
+    assert {"offer_heads", "drop_texts", "select_matched"} < attempted
 
 
 def test_the_runner_repeats_every_bundle(built, shards, settings_for, tmp_path):

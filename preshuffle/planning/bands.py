@@ -1,0 +1,70 @@
+"""Puts texts in buckets, so that similar ones very likely share one. docs/format.md has the rule.
+
+A bucket only proposes that its texts be compared. It still decides rows, so this must never change.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from preshuffle.arrays import Keys
+from preshuffle.formats.order import keyed, mix, salt
+from preshuffle.formats.sketches import Sketches
+
+BANDS = 16
+_SLOTS = 128
+_EMPTY = np.uint32(2**32 - 1)
+_TEXTS_AT_ONCE = 1024
+# The slots in a fixed random order, from which the bands take theirs.
+_SCATTERED = np.argsort(keyed(salt("slots"), np.arange(_SLOTS)))
+# Sizes that are about 2.5% apart.
+_SIZES = np.array([*itertools.accumulate(range(1023), lambda n, _: n + n // 40 + 1, initial=1)])
+
+
+class _Shape(NamedTuple):
+    """The slots in a band, and by how many `_SIZES` one band's size classes lead the next's."""
+
+    slots: int
+    lead: int
+
+
+# By the lowest threshold that each serves.
+_SHAPES = {0.8: _Shape(6, 2), 0.7: _Shape(4, 3), 0.6: _Shape(3, 4), 0.5: _Shape(2, 5)}
+
+
+def buckets_of(sketches: Sketches, threshold: float) -> Keys:
+    """Returns a row for each text, with its bucket in each band.
+
+    A bucket has texts of one size class. Long texts rank first, so those that merely contain a
+    page would otherwise head every bucket of its copies, and hide them from each other.
+    """
+    shape = next(shape for lowest, shape in _SHAPES.items() if threshold >= lowest)
+    bands = np.arange(BANDS)[:, np.newaxis]
+    found = np.empty((len(sketches.lengths), BANDS), np.uint64)
+    for first in range(0, len(found), _TEXTS_AT_ONCE):
+        some = sketches.take(slice(first, first + _TEXTS_AT_ONCE))
+        sizes = np.searchsorted(_SIZES, some.shingles(), "right")
+        classes = (sizes + bands * shape.lead) // (BANDS * shape.lead)
+        keys = mix(keyed(salt("bands"), bands.ravel())[:, np.newaxis] ^ classes.view(np.uint64))
+        slots = _signatures(some)
+        for chosen in _SCATTERED[: BANDS * shape.slots].reshape(BANDS, shape.slots).T:
+            keys = mix(keys ^ slots[chosen])
+        found[first : first + _TEXTS_AT_ONCE] = keys.T
+    return found
+
+
+def _signatures(sketches: Sketches) -> NDArray[np.uint32]:
+    """Returns a column for each text, by one-permutation hashing.
+
+    Slot i holds the smallest hash that is i modulo 128. Without one, it takes that of the first of
+    the slots i ^ 1, i ^ 2, i ^ 3... that has one.
+    """
+    (texts, hashes), count = sketches.flat(), len(sketches.lengths)
+    slots = np.full(_SLOTS * count, _EMPTY)
+    np.minimum.at(slots, (hashes % _SLOTS).astype(np.int64) * count + texts, hashes)
+    filled = slots.reshape(_SLOTS, count)
+    for bit in range(_SLOTS.bit_length() - 1):
+        filled = np.where(filled == _EMPTY, filled[np.arange(_SLOTS) ^ 1 << bit], filled)
+    return filled

@@ -1,0 +1,134 @@
+"""Which texts are compared in the search for near duplicates, and which of two is kept.
+
+Texts have one order, their *rank*. The first few in a bucket are its *heads*. A text is compared
+only with the heads of its buckets that rank above it, which bounds the work for each text.
+"""
+
+import struct
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from preshuffle.arrays import Ints, Keys, column, expand, from_lists, run_starts
+from preshuffle.formats.sketches import Sketches, similarity
+from preshuffle.planning.bands import BANDS, buckets_of
+
+HEADS = 4
+ROUNDS = 4
+# The preference of a text that an earlier stage has used or held out.
+ABOVE_ALL = b"\xff"
+_PREFERENCE_BYTES = 64
+_TEXTS_AT_ONCE = 2**13
+
+
+def preference(number: float | None, text: Any) -> bytes:
+    """Returns bytes that sort a field's values: none, then the numbers, then any text."""
+    if number is not None:
+        number = min(max(number, -sys.float_info.max), sys.float_info.max)
+        bits = int.from_bytes(struct.pack(">d", number + 0.0), "big")
+        return b"\1" + (bits ^ (2**64 - 1 if bits >> 63 else 2**63)).to_bytes(8, "big")
+    if not text or isinstance(text, float | list | dict):
+        return b""
+    return b"\2" + str(text).encode(errors="replace")[:_PREFERENCE_BYTES]
+
+
+def preferences(table: pa.Table) -> Ints:
+    """Numbers the rows' preferences, the highest lowest. Without any, all are equal."""
+    if "preference" not in table.column_names:
+        return np.zeros(len(table), np.int64)
+    ranks = pc.rank(table["preference"], "descending", tiebreaker="dense")
+    numbers: Ints = ranks.to_numpy().astype(np.int64)
+    return numbers
+
+
+def by_rank(texts: pa.Table) -> Ints:
+    """Returns the rows from the highest rank down: by preference, words and hash."""
+    return np.lexsort([column(texts, "hash_high"), ~column(texts, "words"), preferences(texts)])
+
+
+def possible_heads(texts: pa.Table, threshold: float) -> tuple[Ints, Keys]:
+    """Takes some of all texts, by rank. Returns their own heads, and the bucket of each."""
+    buckets = buckets_of(Sketches.of(texts), threshold).ravel()
+    order = np.argsort(buckets, kind="stable")
+    buckets, first = buckets[order], np.ones(len(order), bool)
+    first[HEADS:] = buckets[HEADS:] != buckets[:-HEADS]
+    return order[first] // BANDS, buckets[first]
+
+
+def shared_buckets(entries: pa.Table) -> pa.Table:
+    """Returns the entries of the buckets that have several, by bucket and rank."""
+    buckets = column(entries, "bucket")
+    order = np.argsort(buckets, kind="stable")
+    sizes = np.diff(run_starts(buckets[order]))
+    entries = entries.take(order[np.repeat(sizes > 1, sizes)])
+    order = by_rank(entries)
+    return entries.take(order[np.argsort(column(entries, "bucket")[order], kind="stable")])
+
+
+def needed_heads(buckets: Keys, senders: Ints) -> tuple[Ints, Ints]:
+    """Takes entries by bucket and rank. Returns heads, and with each a sender that needs it.
+
+    A sender needs those above its last entry. If it sent its most, it may have more, and needs all.
+    """
+    starts = run_starts(buckets)
+    bucket, place = expand(np.diff(starts))
+    order = np.lexsort([senders, bucket])
+    lasts = order[run_starts(bucket[order], senders[order])[1:] - 1]
+    asking, head = expand(np.where(place[lasts] >= HEADS - 1, HEADS, place[lasts]))
+    return starts[bucket[lasts]][asking] + head, senders[lasts][asking]
+
+
+class Matches(NamedTuple):
+    """For each text: the row of a head, or -1, and their similarity."""
+
+    heads: Ints
+    similarity: NDArray[np.float64]
+
+
+def match(texts: pa.Table, heads: pa.Table, threshold: float) -> Matches:
+    """Finds for each text the first head above it that is similar enough.
+
+    `heads` come by rank, and each lists the `buckets` that it heads.
+    """
+    found = Matches(np.full(len(texts), -1), np.zeros(len(texts)))
+    if not len(heads):
+        return found
+    ours, theirs, above = Sketches.of(texts), Sketches.of(heads), _heads_above(texts, heads)
+    known, leading = _heads_by_bucket(heads)
+    for first in range(0, len(texts), _TEXTS_AT_ONCE):
+        rows = np.arange(first, min(first + _TEXTS_AT_ONCE, len(texts)))
+        buckets = buckets_of(ours.take(rows), threshold)
+        at = np.minimum(np.searchsorted(known, buckets), len(known) - 1)
+        headed = known[at] == buckets
+        rows, at, headed = (each[headed.any(axis=1)] for each in (rows, at, headed))
+        left = np.where(headed[..., np.newaxis], leading[at], len(heads)).reshape(-1, BANDS * HEADS)
+        while (going_on := (nearest := left.min(axis=1)) < above[rows]).any():
+            rows, left, nearest = rows[going_on], left[going_on], nearest[going_on]
+            scores = similarity(ours.take(rows), theirs.take(nearest))
+            close = scores >= threshold
+            found.heads[rows[close]], found.similarity[rows[close]] = nearest[close], scores[close]
+            left[(left == nearest[:, np.newaxis]) | close[:, np.newaxis]] = len(heads)
+    return found
+
+
+def _heads_above(texts: pa.Table, heads: pa.Table) -> Ints:
+    """Counts the heads that rank above each text. A text does not rank above itself."""
+    names = ["preference", "words", "hash_high"]
+    order = by_rank(pa.concat_tables([texts.select(names), heads.select(names)]))
+    counts = np.empty(len(order), np.int64)
+    counts[order] = np.cumsum(order >= len(texts))
+    return counts[: len(texts)]
+
+
+def _heads_by_bucket(heads: pa.Table) -> tuple[Keys, Ints]:
+    """Returns the sorted buckets, and a row of heads for each. One past the last head is none."""
+    buckets, counts = from_lists(heads["buckets"])
+    order = np.argsort(buckets, kind="stable")
+    starts = run_starts(buckets[order])
+    leading = np.full((len(starts) - 1, HEADS), len(heads))
+    leading[expand(np.diff(starts))] = expand(counts)[0][order]
+    return buckets[order[starts[:-1]]].astype(np.uint64), leading
