@@ -20,6 +20,7 @@ setup(
     package_data={"": ["py.typed", "*.html"]},
     entry_points={"console_scripts": ["preshuffle = pipeline.cli:console_script"]},
     install_requires=[
+        "ahocorasick-rs>=1",
         # The runners use Beam's private names, so a new release must pass the tests first.
         "apache-beam>=2.77,<2.79",
         "backports.zstd>=1; python_version < '3.14'",

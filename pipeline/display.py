@@ -19,6 +19,7 @@ _LABELS: dict[Stage, tuple[str, str]] = {
     "cut": ("Moving tokens", " tokens"),
     "assemble": ("Encoding rows", " batches"),
     "write": ("Writing chunks", " batches"),
+    "search": ("Searching", " batches"),
 }
 _SECONDS_BETWEEN_LINES = 10
 

@@ -91,6 +91,14 @@ def parse(parser: Parser, arguments: Sequence[str]) -> argparse.Namespace:
     return parsed
 
 
+def parse_with_beam(
+    parser: Parser, arguments: Sequence[str]
+) -> tuple[argparse.Namespace, list[str]]:
+    parsed, beam_args = parser.parse_known_args(arguments)
+    _check_beam_args(beam_args, parser)
+    return parsed, beam_args
+
+
 def parse_job(
     parser: Parser, group: type[G], arguments: Sequence[str], takes_beam_flags: bool = True
 ) -> tuple[G, list[str]]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from preshuffle.formats.layout import DOCUMENTS_FOLDER
-from preshuffle.formats.manifest import DocumentAccounts, Losses, Manifest, TokenizerSpec
-from preshuffle.interop.files import Result
+from preshuffle.formats.manifest import DocumentAccounts, Edit, Losses, Manifest, TokenizerSpec
 from preshuffle.messages import amount, counted
+from preshuffle.running.results import Result
 from preshuffle.running.tasks import TaskList
 
 _MOST_NAMES = 5
@@ -23,13 +23,18 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
     counts = {"in": tokens.tokens_in, "repeated": tokens.repeated, "written": tokens.written}
     yield "tokens", _listed(counts | {"left over": tokens.left_over, "cut off": tokens.cut_off})
     yield from _stage_facts(manifest)
+    yield from _edit_facts(manifest.edit) if manifest.edit else ()
     sources = manifest.sources.items()
     seen = {n: f"{s.seen_before:.1%} seen before" for n, s in sources if manifest.stage}
     shares = {name: (s.achieved_share, s.earlier_passes + s.passes) for name, s in sources}
     yield from source_facts(shares, seen)
     for name, source in manifest.sources.items():
         mixed = manifest.settings.get("weight") or manifest.settings.get("repeat")
-        if mixed and abs(source.achieved_share - source.asked_share) > _NOTABLE_MISS:
+        if (
+            mixed
+            and not manifest.edit
+            and abs(source.achieved_share - source.asked_share) > _NOTABLE_MISS
+        ):
             share = f"{source.achieved_share:.1%} of the tokens, not {source.asked_share:.1%}"
             yield (
                 "warning",
@@ -39,7 +44,8 @@ def summarize(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if cut_short and not manifest.stage and tokens.left_over and manifest.has(DOCUMENTS_FOLDER):
         yield "note", "kept documents may be in no row; preshuffle.membership says which are"
     if manifest.tokenizer:
-        yield from tokenizer_facts(manifest.tokenizer)
+        # A replay takes its corpus as it is, and puts nothing around a document.
+        yield from [*tokenizer_facts(manifest.tokenizer)][: 1 if manifest.is_replay else None]
     sizes = {file.path: file.size for file in manifest.files}
     for split, summary in manifest.splits.items():
         layout = summary.layout
@@ -64,6 +70,18 @@ def _stage_facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     listed = {name for each in manifest.splits.values() for name in each.source_uids}
     if listed and (lacking := sorted(manifest.sources.keys() - listed)):
         yield "note", f"too little is held out for a validation row of {_some(lacking)}"
+
+
+def _edit_facts(edit: Edit) -> Iterator[tuple[str, str]]:
+    yield "twin", f"of {edit.base.path}, with {counted(edit.changed_rows, 'row')} changed"
+    if edit.texts or edit.controls:
+        copies = f"{counted(edit.copies, 'copy', 'copies')} of {counted(edit.texts, 'text')}"
+        displaced = counted(edit.displaced_tokens, "token")
+        yield "inserted", f"{copies}, displacing {displaced}; {counted(edit.controls, 'control')}"
+    if edit.removed_documents:
+        tokens = f"{counted(edit.removed_tokens, 'token')} in rows"
+        tokens += f"; {edit.filled_tokens:,} filled in" if edit.filled_tokens else ""
+        yield "removed", f"{counted(edit.removed_documents, 'document')}, with {tokens}"
 
 
 def summarize_files(

@@ -12,23 +12,33 @@ from preshuffle.errors import DataError, PreshuffleError, UsageError
 if TYPE_CHECKING:
     from preshuffle.formats.manifest import Manifest
     from preshuffle.formats.verify import verify
+    from preshuffle.inspecting.find import Found, find
     from preshuffle.inspecting.membership import membership
-    from preshuffle.loading.dataset import Dataset
+    from preshuffle.inspecting.opening import Dataset
+    from preshuffle.inspecting.trace import Trace, trace
 
 __version__ = "0.1.0"
 __all__ = [
     "DataError",
     "Dataset",
+    "Found",
     "Manifest",
     "PreshuffleError",
+    "Trace",
     "UsageError",
+    "find",
     "membership",
+    "trace",
     "verify",
 ]
 
 # Loaded on first use, so that `preshuffle --help` need not wait for Arrow.
 _HOMES = {
-    "Dataset": "loading.dataset",
+    "Dataset": "inspecting.opening",
+    "Found": "inspecting.find",
+    "Trace": "inspecting.trace",
+    "find": "inspecting.find",
+    "trace": "inspecting.trace",
     "Manifest": "formats.manifest",
     "membership": "inspecting.membership",
     "verify": "formats.verify",

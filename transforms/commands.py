@@ -8,6 +8,12 @@ from apache_beam.pvalue import PCollection
 
 from preshuffle.building.blocks import each_block, list_blocks
 from preshuffle.building.job import Job
+from preshuffle.editing import parts as editing
+from preshuffle.editing import removing, tables
+from preshuffle.editing.finish import finish_edit
+from preshuffle.editing.launch import EditJob
+from preshuffle.inspecting import scan
+from preshuffle.inspecting.find import publish_counts
 from preshuffle.interop.convert import steps as convert
 from preshuffle.interop.convert.launch import ConvertJob
 from preshuffle.interop.export import steps as export
@@ -78,6 +84,32 @@ def _export(job: export.Export, root: Any) -> PCollection:
     return parts | Publish(job, export.finish_export)
 
 
+@add_graph.register
+def _edit(job: EditJob, root: Any) -> PCollection:
+    """No token passes through the runner: each part is read where it is written."""
+    matched = root | Spread(job, removing.list_documents) | RunStep(job, removing.match_documents)
+    matches = matched | Summarize(job, removing.join_matches)
+    gaps = (
+        matches
+        | Spread(job, removing.list_parts_with_gaps)
+        | RunStep(job, removing.find_gaps, matches)
+    )
+    plan = gaps | Summarize(job, removing.plan_edit, matches)
+    edited = plan | Spread(job, editing.list_parts) | RunStep(job, editing.edit_part, plan)
+    parts, changed = edited | beam.Partition(_tells_changes, 2)
+    changes = changed | Summarize(job, tables.add_changes)
+    files = changes | Spread(job, tables.list_files) | RunStep(job, tables.copy_file, plan, changes)
+    chunks = {"parts": parts, "plan": plan} | WriteChunks(job)
+    return (chunks, files) | beam.Flatten() | Publish(job, finish_edit, plan, changes)
+
+
+@add_graph.register
+def _find(job: scan.Search, root: Any) -> PCollection:
+    scanned = root | Spread(job, scan.list_ranges) | Exchange(job, scan.scan_range)
+    joined = scanned["groups"] | RunStep(job, scan.join_edges)
+    return (scanned["results"], joined) | beam.Flatten() | Publish(job, publish_counts)
+
+
 def _write_files(job: Run, reports: PCollection, plan: Step, write: Step, end: Step) -> PCollection:
     listed = reports | Summarize(job, plan)
     return listed | Spread(job, each_file) | RunStep(job, write) | Publish(job, end, listed)
@@ -85,3 +117,7 @@ def _write_files(job: Run, reports: PCollection, plan: Step, write: Step, end: S
 
 def _holds_lines(report: object, _: int) -> int:
     return int(isinstance(report, convert.StoredLines))
+
+
+def _tells_changes(report: object, _: int) -> int:
+    return int(isinstance(report, editing.Changes))

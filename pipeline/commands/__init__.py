@@ -8,12 +8,13 @@ import inspect
 import io
 
 from pipeline.commands.datasets import build, detokenize, plan, replay, verify
+from pipeline.commands.experiments import diff, edit, find
 from pipeline.commands.files import convert, export, merge, tokenize
-from pipeline.commands.questions import find, report, show, trace
+from pipeline.commands.questions import report, show, trace
 from pipeline.flags import Parser
 
 _FROM_INPUT = build, plan, convert, tokenize, replay
-_FROM_OUTPUT = verify, show, trace, find, detokenize, report, merge, export
+_FROM_OUTPUT = verify, show, trace, find, detokenize, report, edit, diff, merge, export
 COMMANDS = {command.__name__: command for command in (*_FROM_INPUT, *_FROM_OUTPUT)}
 
 

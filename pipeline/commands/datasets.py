@@ -6,6 +6,7 @@ from pipeline import flags
 from pipeline.commands.shared import (
     add_dataset,
     add_run,
+    add_tokenizer,
     add_workers,
     print_facts,
     print_line,
@@ -76,7 +77,8 @@ def replay(parser: flags.Parser, arguments: Sequence[str]) -> None:
     """Write the batches that GPT-NeoX draws from a .bin/.idx corpus.
 
     The rows are exactly those of a training run with this corpus, seed, length and batch size, in
-    its order. No tokenizer is needed. The defaults are Pythia's.
+    its order. No tokenizer is needed, but with one the rows can be read as text. The
+    defaults are Pythia's.
 
     examples:
       preshuffle replay --input corpus_text_document --output out/ --steps 143000
@@ -122,6 +124,7 @@ def detokenize(parser: flags.Parser, arguments: Sequence[str]) -> None:
     interrupted. Run again, it writes only the files that are missing or damaged.
     """
     add_dataset(parser)
+    add_tokenizer(parser)
     add_workers(parser)
     asked = flags.parse(parser, arguments)
 
@@ -132,11 +135,11 @@ def detokenize(parser: flags.Parser, arguments: Sequence[str]) -> None:
     from preshuffle.messages import counted
 
     root = storage.absolute(asked.dataset)
-    manifest, written = detokenize(root, asked.workers)
+    manifest, written = detokenize(root, asked.workers, asked.tokenizer)
     folder = storage.shown(storage.join(root, DETOKENIZED_FOLDER))
     if written:
         print_line(f"Wrote {counted(written, 'file')} to {folder}.")
     else:
         print_line(f"{folder} is complete: nothing to do.")
-    if advice := card_advice(root, manifest):
+    if advice := manifest and card_advice(root, manifest):
         print(inert(advice))

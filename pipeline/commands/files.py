@@ -39,7 +39,7 @@ def convert(parser: flags.Parser, arguments: Sequence[str]) -> None:
     from pipeline.summary import summarize_files
     from preshuffle.interop.convert.launch import convert_output, launch_convert
     from preshuffle.interop.convert.steps import read_lines
-    from preshuffle.interop.files import take_result
+    from preshuffle.running.results import take_result
 
     command = Command(settings, convert_output(settings), launch_convert, read_lines)
     (job, ran, tasks), took = run_job(command, beam_args)
@@ -75,9 +75,9 @@ def tokenize(parser: flags.Parser, arguments: Sequence[str]) -> None:
     from pipeline.driver import Command
     from pipeline.summary import summarize_files, tokenizer_facts
     from preshuffle.formats.megatron import megatron_dtype
-    from preshuffle.interop.files import take_result
     from preshuffle.interop.tokenize.launch import launch_tokenize
     from preshuffle.interop.tokenize.sequences import tokenize_sequences
+    from preshuffle.running.results import take_result
 
     output = pair_output(settings.output_prefix)
     command = Command(settings, output, launch_tokenize, tokenize_sequences)
@@ -154,7 +154,7 @@ def export(parser: flags.Parser, arguments: Sequence[str]) -> None:
     from pipeline.driver import Command
     from preshuffle.formats.megatron import strip_suffix
     from preshuffle.interop.export.steps import export_output, launch_export
-    from preshuffle.interop.files import take_result
+    from preshuffle.running.results import take_result
     from preshuffle.storage import shown
 
     launch, places = (

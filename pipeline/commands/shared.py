@@ -1,5 +1,7 @@
 """The arguments, the ways to run and the ways to print that several commands have."""
 
+import argparse
+import json
 import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,6 +13,7 @@ from preshuffle.options import options
 
 if TYPE_CHECKING:
     from pipeline.driver import Command, Outcome
+    from preshuffle.inspecting.tables import Document
 
 Facts = Iterable[tuple[str, str]]
 
@@ -60,6 +63,10 @@ def add_dataset(parser: flags.Parser) -> None:
 def add_run(parser: flags.Parser) -> None:
     """For a command that sees a dataset's earlier stages too."""
     add_dataset(parser)
+    add_parent(parser)
+
+
+def add_parent(parser: flags.Parser) -> None:
     (parent,) = options(ParentSettings)
     parser.add_argument(parent.flag, action="append", default=[], metavar="DIR", help=parent.help)
 
@@ -72,3 +79,50 @@ def add_workers(parser: flags.Parser) -> None:
 def print_line(line: str) -> None:
     """Prints one line, even if a name in it holds a line break."""
     print(as_line(line))
+
+
+def add_tokenizer(parser: flags.Parser) -> None:
+    parser.add_argument(
+        "--tokenizer",
+        metavar="NAME",
+        help="The tokenizer of a replayed dataset or a bare folder, which has none of its own.",
+    )
+
+
+def add_limit(parser: flags.Parser, what: str) -> None:
+    meaning = f"{what}. All are counted. Default: 20."
+    parser.add_argument("--limit", type=count, default=20, metavar="N", help=meaning)
+
+
+def add_json(parser: flags.Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print the answer as JSON.")
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"takes a whole number from 0 up, not {text!r}")
+    return int(text)
+
+
+def utf8(text: str) -> str:
+    """Refuses an argument whose bytes no document can hold."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise argparse.ArgumentTypeError("is not valid UTF-8") from None
+    return text
+
+
+def print_json(answer: Any) -> None:
+    """Prints only ASCII, so that no character of a document can act on a terminal."""
+    import msgspec
+
+    print(json.dumps(msgspec.to_builtins(answer)))
+
+
+def describe(document: "Document") -> str:
+    facts = [f"{document.file}:{document.line}" if document.line else document.file or "no file"]
+    facts += [f"id {document.id}"] if document.id is not None else []
+    facts += [f"source {document.source}"] if document.source else []
+    facts += [f"stage {document.stage}"] if document.stage else []
+    return ", ".join(facts)

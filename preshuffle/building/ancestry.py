@@ -50,15 +50,23 @@ def find_ancestors(settings: Settings) -> list[Stage]:
         raise UsageError(
             f"--from-step {settings.from_step} is past the end of {shown}; give 1 to {steps}"
         )
-    for flag, given in ("--output", settings.output), ("--work-dir", settings.work_dir):
+    refuse_writing_into(
+        stages, "no stage writes into its parent", settings.output, settings.work_dir
+    )
+    return up_to(stages, settings.from_step or steps)
+
+
+def refuse_writing_into(
+    stages: list[Stage], rule: str, output: str, work_dir: str | None = None
+) -> None:
+    for flag, given in ("--output", output), ("--work-dir", work_dir):
         place = given and storage.join(storage.real(storage.absolute(given)), "")
         for stage in stages:
             if place and place.startswith(storage.join(storage.real(stage.root), "")):
                 raise UsageError(
                     f"{flag} {storage.shown(str(given))} is within {storage.shown(stage.root)}, "
-                    "and no stage writes into its parent; choose another folder"
+                    f"and {rule}; choose another folder"
                 )
-    return up_to(stages, settings.from_step or steps)
 
 
 def check_tokenizer(ancestors: list[Stage], tokenizer: TokenizerSpec) -> None:

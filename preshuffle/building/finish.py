@@ -24,6 +24,7 @@ from preshuffle.formats.manifest import (
     SourceSummary,
     SplitSummary,
     TokenAccounts,
+    TokenizerSpec,
     require_balance,
     versions,
 )
@@ -68,18 +69,18 @@ def _draw_up(job: Job, reports: Sequence[Any], schedule: Schedule, plan: Plan) -
         else [0]
         for split, layout in plan.layouts.items()
     }
-    with stage(job, path := f"{TOKENIZER_FOLDER}/{job.tokenizer.file}") as tokenizer:
-        tokenizer.write(data := storage.read(job.tokenizer_url))
-    with stage(job, TOKENIZER_CONFIG) as config:
-        config.write(tokenizer_config(job.tokenizer, data))
     tasks, checksums = read_tasks(job), shard_checksums(job, reports)
     # A pipeline of the user's own need not read the input that the settings name.
     unread = [shard.name for number, shard in enumerate(tasks.shards) if number not in checksums]
     return stage_dataset(
         job,
-        [*reports, staged(path, tokenizer), staged(TOKENIZER_CONFIG, config)],
+        [*reports, *stage_tokenizer(job, job.tokenizer, job.tokenizer_url)],
         epochs,
-        [(shard, checksums[n]) for n, shard in enumerate(tasks.shards) if n in checksums],
+        [
+            describe_input(shard, checksums[n])
+            for n, shard in enumerate(tasks.shards)
+            if n in checksums
+        ],
         accounts=Accounts(
             documents=counts.documents, tokens=_count_tokens(job.settings, counts, packed, plan)
         ),
@@ -100,18 +101,26 @@ def _draw_up(job: Job, reports: Sequence[Any], schedule: Schedule, plan: Plan) -
     )
 
 
+def stage_tokenizer(job: DatasetRun, spec: TokenizerSpec, url: str) -> list[OutputFile]:
+    with stage(job, path := f"{TOKENIZER_FOLDER}/{spec.file}") as tokenizer:
+        tokenizer.write(data := storage.read(url))
+    with stage(job, TOKENIZER_CONFIG) as config:
+        config.write(tokenizer_config(spec, data))
+    return [staged(path, tokenizer), staged(TOKENIZER_CONFIG, config)]
+
+
 def stage_dataset(
     job: DatasetRun,
     reports: Sequence[Any],
     epochs: dict[Layout, list[int]],
-    inputs: Iterable[tuple[Shard, str]],
+    inputs: Iterable[InputFile],
     source_uids: dict[str, tuple[int, int]] | None = None,
     **fields: Any,
 ) -> Journal:
     """Stages the manifest of the chunks and files among `reports`, with its other `fields`.
 
-    `epochs` has the first uid of each epoch of each split, and `inputs` come with their checksums.
-    `source_uids` are those of the validation split.
+    `epochs` has the first uid of each epoch of each split. `source_uids` are those of the
+    validation split.
     """
     require_balance(fields["accounts"])
     chunks = only(WrittenChunk, reports)
@@ -133,7 +142,7 @@ def stage_dataset(
         splits=splits,
         libraries={"python": platform.python_version(), **versions(_LIBRARIES.split())},
         files=sorted(files, key=lambda file: file.path),
-        inputs=[_describe(shard, checksum) for shard, checksum in inputs],
+        inputs=list(inputs),
         **fields,
     )
     manifest = msgspec.structs.replace(manifest, format_version=manifest.lowest_version)
@@ -190,7 +199,7 @@ def _earlier_use(ring: Ring, draw: Draw | None) -> dict[str, float]:
     return {"earlier_passes": round(passes, 4), "seen_before": known / max(drawn, 1)}
 
 
-def _describe(shard: Shard, checksum: str) -> InputFile:
+def describe_input(shard: Shard, checksum: str) -> InputFile:
     return InputFile(
         name=shard.name,
         url=storage.shown(shard.url),

@@ -83,11 +83,11 @@ def write_tables(job: Job, ancestors: list[Stage]) -> None:
             "ancestor": number,
             "keys": job.partitions(records + min(records * len(spans), int(drawn) + layout.rows)),
             "stop": stage.batches.stop,
-            "stride": layout.row_length if layout.short_rows else manifest.settings["seq_length"],
+            "stride": manifest.stride,
             "longest": layout.row_length if packing == "truncate" else 2**62,
         }
         wanted = [f for f in manifest.files if f.path in spans or _lists_documents(f)]
-        wanted += sketch_files(stage) if job.settings.near else []
+        wanted += manifest.files_in(SKETCHES_FOLDER) if job.settings.near else []
         found += [{"file": file, **facts} for file in wanted]
     tables = [Table(**each, sender=Sender(n, len(found))) for n, each in enumerate(found)]
     storage.write(_tables_url(job), *sealed(to_json(tables)))
@@ -95,10 +95,6 @@ def write_tables(job: Job, ancestors: list[Stage]) -> None:
 
 def _lists_documents(file: OutputFile) -> bool:
     return file.path.startswith(f"{DOCUMENTS_FOLDER}/")
-
-
-def sketch_files(stage: Stage) -> list[OutputFile]:
-    return list(filter(_lists_sketches, stage.manifest.files))
 
 
 def _lists_sketches(file: OutputFile) -> bool:

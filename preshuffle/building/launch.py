@@ -14,7 +14,7 @@ from preshuffle.building.settings import Settings, TextSettings
 from preshuffle.errors import UsageError
 from preshuffle.filtering.settings import FilterSettings
 from preshuffle.formats.hashing import checksum
-from preshuffle.formats.layout import layout_warnings
+from preshuffle.formats.layout import SKETCHES_FOLDER, layout_warnings
 from preshuffle.formats.manifest import Manifest, TokenizerSpec
 from preshuffle.formats.metadata import to_json
 from preshuffle.formats.stages import Stage, end_of
@@ -141,7 +141,9 @@ def new_build(
         stage=ancestry.stage_record(settings, ancestors),
         first_uid=end_of(ancestors)[1],
         history_rows=sum(stage.manifest.accounts.documents.kept for stage in ancestors),
-        history_sketch_bytes=sum(f.size for s in ancestors for f in history.sketch_files(s)),
+        history_sketch_bytes=sum(
+            f.size for s in ancestors for f in s.manifest.files_in(SKETCHES_FOLDER)
+        ),
     )
 
 

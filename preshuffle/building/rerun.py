@@ -28,27 +28,29 @@ _NOT_IN_THE_ROWS = ("after", "from_step", "stage", "max_passes")
 def find_dataset(
     run: Run,
     settings: Any,
-    inputs: Sequence[Shard],
+    inputs: Sequence[Shard] | None,
     difference: Callable[[Manifest], str | None],
     also_read: Sequence[Shard] = (),
 ) -> tuple[Manifest | None, bool]:
     """Returns any dataset in the output, and whether it is the one asked for or is to be replaced.
 
-    `difference` says which of a dataset's settings are not those asked for.
+    `difference` says which of a dataset's settings are not those asked for, and without
+    `inputs` it speaks for those too.
     """
     folder = run.output.folder
     old = find_manifest(folder)
     refuse_foreign_files(folder, old)
     # One --overwrite serves all stages of a file, so a named one is replaced only if it differs.
     if old and (getattr(settings, "stage", None) or not settings.overwrite):
-        if not (reason := difference(old) or _files_difference(run, old, inputs)):
+        reason = difference(old) or (inputs is not None and _input_difference(old, inputs))
+        if not (reason := reason or _damage(run, old, settings.overwrite)):
             if storage.is_local(run.output.folder):
                 clear_scratch(run)
             return old, True
         if not settings.overwrite:
             raise UsageError(f"{settings.output} {reason}; pass --overwrite to replace it")
     refuse_unusable(folder)
-    _refuse_replacing(folder, old, [*inputs, *also_read])
+    _refuse_replacing(folder, old, [*(inputs or ()), *also_read])
     return old, False
 
 
@@ -89,6 +91,8 @@ def difference(
     shards: Sequence[Shard],
 ) -> str | None:
     """Says which settings of the finished dataset are not those asked for, if any."""
+    if old.edit:
+        return "holds a twin"
     asked = as_recorded(options.values(settings, *DATA_GROUPS))
     defaults = options.values(Settings(), *DATA_GROUPS)
     # The same tokenizer under another name or revision gives the same rows.
@@ -107,20 +111,27 @@ def difference(
     return None if shards else "holds a finished dataset"
 
 
-def _files_difference(run: Run, old: Manifest, shards: Sequence[Shard]) -> str | None:
-    """Says that the dataset was made from other files than `shards`, or has lost its own."""
+def _input_difference(old: Manifest, shards: Sequence[Shard]) -> str | None:
     if len(old.inputs) != len(shards):
         return f"was built from {len(old.inputs):,} shards, not {len(shards):,}"
     for was_input, shard in zip(old.inputs, shards, strict=True):
         if not _same_input(was_input, shard):
             return f"was built from other input ({shard.name} differs)"
+    return None
+
+
+def _damage(run: Run, old: Manifest, thorough: bool) -> str | None:
+    """Compares sizes, and if `thorough`, checksums too."""
     present = {
         f"{folder}/{name}": size
         for folder in {file.path.partition("/")[0] for file in old.files}
         for name, size in storage.sizes(storage.join(run.output.folder, folder)).items()
     }
     for file in old.files:
-        if present.get(file.path) != file.size:
+        url = storage.join(run.output.folder, file.path)
+        if present.get(file.path) != file.size or (
+            thorough and file_checksum(url) != file.checksum
+        ):
             return f"is damaged ({file.path})"
     return None
 

@@ -93,6 +93,12 @@ def _paragraphs(manifest: Manifest) -> Iterator[str]:
             f"ones from its parent, {_code(parent.path)}, whose "
             f"content hash is {_code(parent.content_hash)}."
         )
+    if edit := manifest.edit:
+        yield (
+            f"This is a twin of the dataset whose content hash is {_code(edit.base.content_hash)}. "
+            f"It differs in {edit.changed_rows:,} rows: {edit.copies:,} copies of texts were "
+            f"inserted, and {edit.removed_documents:,} documents removed."
+        )
     yield _table(
         ["Split", "Batches", "Rows in a batch", "Tokens in a row", "Tokens", "Passes"],
         (

@@ -79,5 +79,10 @@ def add_hashes(hashes: Iterable[str]) -> str:
     return _hex(sum(int(each, 16) for each in hashes))
 
 
+def negated(digest: str) -> str:
+    """Returns what takes a share of the rows out again, if it is added."""
+    return _hex(-int(digest, 16))
+
+
 def _hex(total: int) -> str:
     return f"{total % 2**128:032x}"

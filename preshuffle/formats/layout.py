@@ -19,23 +19,24 @@ MANIFEST = "manifest.json"
 TOKENIZER_FOLDER, DOCUMENTS_FOLDER, SPANS_FOLDER = "tokenizer", "documents", "spans"
 TOKENIZER_CONFIG = f"{TOKENIZER_FOLDER}/tokenizer_config.json"
 DETOKENIZED_FOLDER, SKETCHES_FOLDER = "detokenized", "sketches"
-INDEX_MAPS_FOLDER = "idxmaps-npy"
+INDEX_MAPS_FOLDER, INSERTIONS_FOLDER = "idxmaps-npy", "insertions"
 # Hidden, so that no reader of the dataset takes scratch files for data.
 SCRATCH_FOLDER = ".preshuffle"
 JOURNAL = "journal.json"
 # By folder, the names that a dataset uses or that a reader's glob would take for its files.
 OWN_PATH = {
     **dict.fromkeys(
-        [*FOLDERS.values(), DOCUMENTS_FOLDER, SPANS_FOLDER, DETOKENIZED_FOLDER, SKETCHES_FOLDER],
+        [*FOLDERS.values(), DOCUMENTS_FOLDER, SPANS_FOLDER, DETOKENIZED_FOLDER],
         re.compile(r"[^/]*\.parquet"),
     ),
+    **dict.fromkeys([SKETCHES_FOLDER, INSERTIONS_FOLDER], re.compile(r"[0-9]{6,20}\.parquet")),
     TOKENIZER_FOLDER: re.compile(r"tokenizer(_config)?\.(json|model)"),
 }
 # The path of any file that a manifest can list.
 DATASET_PATH = re.compile(
     r"(?:(?:data|detokenized)/train-|(?:validation|detokenized)/validation-|documents/|spans/[tv]"
-    r"|sketches/)[0-9]{6,20}\.parquet|tokenizer/tokenizer(?:\.json|\.model|_config\.json)"
-    r"|idxmaps-npy/[^/\0]+_idx\.npy"
+    r"|sketches/|insertions/)[0-9]{6,20}\.parquet"
+    r"|tokenizer/tokenizer(?:\.json|\.model|_config\.json)|idxmaps-npy/[^/\0]+_idx\.npy"
 )
 PUBLISHED_PATHS = f"{DATASET_PATH.pattern}|{re.escape(MANIFEST)}"
 TEXT_SCHEMA = pa.schema({"uid": pa.int64(), "batch_idx": pa.int64(), "text": pa.string()})

@@ -32,6 +32,12 @@ from preshuffle.messages import quoted
 EngineName = Literal["gigatoken", "tokie", "reference"]
 SENTENCEPIECE_FILE = "tokenizer.model"
 LATEST_VERSION = 3
+_ANY_NUMBER_OF_FILES = (
+    names.DOCUMENTS_FOLDER,
+    names.SKETCHES_FOLDER,
+    names.INSERTIONS_FOLDER,
+    names.INDEX_MAPS_FOLDER,
+)
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True):
@@ -140,6 +146,25 @@ class StageRecord(msgspec.Struct, frozen=True, kw_only=True):
     lineage: Hex
 
 
+class Edit(msgspec.Struct, frozen=True, kw_only=True):
+    """What makes a twin differ from its `base`. docs/format.md describes each field."""
+
+    base: Parent
+    ancestors: list[dict[Split, Hex]]
+    fingerprint: Hex
+    seed: int
+    changed_rows: Count
+    texts: Count
+    controls: Count
+    copies: Count
+    displaced_tokens: Count
+    removed_documents: Count
+    removed_tokens: Count
+    filled_tokens: Count
+    already_held: list[str]
+    already_dropped: list[str]
+
+
 class DocumentAccounts(msgspec.Struct, frozen=True, kw_only=True):
     records_read: Count
     split_off: Count
@@ -208,7 +233,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     records_reused: Count = 0
     stage: StageRecord | None = None
     losses: dict[str, Losses] = {}
+    edit: Edit | None = None
     checksum: Hex | None = None
+
+    @property
+    def content_hashes(self) -> dict[Split, str]:
+        return {name: split.content_hash for name, split in self.splits.items()}
 
     @property
     def lists_duplicates(self) -> bool:
@@ -216,9 +246,28 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return self.settings.get("dedup") == "near"
 
     @property
+    def cuts_documents(self) -> bool:
+        """Says whether a document may go on from one row into another."""
+        return self.settings.get("packing") != "truncate" and not self.settings.get("preshuffled")
+
+    @property
+    def stride(self) -> int:
+        """The tokens of a full row that the next row of its stream does not hold too."""
+        shares = self.settings.get("packing", "concat") == "concat" and self.cuts_documents
+        return (
+            int(self.settings["seq_length"]) if shares else self.splits["train"].layout.row_length
+        )
+
+    @property
+    def is_replay(self) -> bool:
+        return "preshuffled" in self.settings
+
+    @property
     def lowest_version(self) -> int:
         """A dataset has the first version of the format that can hold it."""
-        return 3 if self.lists_duplicates else 2 if self.stage else 1
+        if self.lists_duplicates or self.edit or (self.is_replay and self.tokenizer):
+            return 3
+        return 2 if self.stage else 1
 
     @property
     def passes(self) -> float:
@@ -228,7 +277,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     def has(self, folder: str) -> bool:
         """Says whether the dataset has files in one of the folders that are optional."""
-        return any(file.path.startswith(f"{folder}/") for file in self.files)
+        return bool(self.files_in(folder))
+
+    def files_in(self, folder: str) -> list[OutputFile]:
+        return [file for file in self.files if file.path.startswith(f"{folder}/")]
 
 
 def versions(libraries: Iterable[str]) -> dict[str, str]:
@@ -307,7 +359,7 @@ def _check_figures(manifest: Manifest) -> Iterator[str]:
             and layout.batch_size * longest <= LARGEST_BATCH_TOKENS
             and bool(layout.first_batch) == bool(layout.first_uid) == goes_on
             and all(start <= stop <= layout.rows for start, stop in summary.source_uids.values())
-            and _asked_for(layout, manifest.settings)
+            and _asked_for(layout, manifest.settings, bool(manifest.edit))
             and (spec is None or spec.highest_id == layout.highest_id)
         ):
             yield f"the layout of its {split} split does not fit its other figures"
@@ -318,13 +370,13 @@ def _check_figures(manifest: Manifest) -> Iterator[str]:
             yield "it names a special token that its tokenizer lacks"
 
 
-def _asked_for(layout: Layout, settings: dict[str, Any]) -> bool:
+def _asked_for(layout: Layout, settings: dict[str, Any], edited: bool) -> bool:
     packing, overlap = settings.get("packing", "concat"), settings.get("overlap")
     overlap = int(packing != "truncate") if overlap is None else overlap
     found = {"batch_size": layout.batch_size, "batches_per_chunk": layout.batches_per_chunk}
     found["seq_length"] = layout.row_length - overlap if isinstance(overlap, int) else 0
     same = all(settings.get(name) == value for name, value in found.items())
-    return same and layout.short_rows == (packing != "concat")
+    return same and layout.short_rows in (packing != "concat", edited or packing != "concat")
 
 
 def _check_files(manifest: Manifest) -> Iterator[str]:
@@ -347,12 +399,13 @@ def _check_files(manifest: Manifest) -> Iterator[str]:
         expected |= listed.keys() & {names.TOKENIZER_CONFIG}  # The first release wrote none.
         if path in listed and listed[path].checksum != spec.hash:
             yield f"it gives {path} two checksums"
-        if manifest.has(names.SPANS_FOLDER) != manifest.has(names.DOCUMENTS_FOLDER):
+        if (
+            manifest.has(names.SPANS_FOLDER) != manifest.has(names.DOCUMENTS_FOLDER)
+            and not manifest.is_replay
+        ):
             yield "it lists only one of documents/ and spans/"
     for path in sorted(expected - listed.keys()):
         yield f"it does not list {quoted(path)}"
     for path in sorted(listed.keys() - expected):
-        if not path.startswith(
-            (names.DOCUMENTS_FOLDER, names.SKETCHES_FOLDER, names.INDEX_MAPS_FOLDER)
-        ):
+        if not path.startswith(_ANY_NUMBER_OF_FILES):
             yield f"it lists {path}, which does not fit its layout"

@@ -10,7 +10,12 @@ import pyarrow.parquet as pq
 from preshuffle import storage
 from preshuffle.errors import DataError
 from preshuffle.formats.hashing import ChecksumWriter, checksum
-from preshuffle.formats.layout import DOCUMENTS_FOLDER, SKETCHES_FOLDER, SPANS_FOLDER
+from preshuffle.formats.layout import (
+    DOCUMENTS_FOLDER,
+    INSERTIONS_FOLDER,
+    SKETCHES_FOLDER,
+    SPANS_FOLDER,
+)
 from preshuffle.formats.manifest import OutputFile
 from preshuffle.formats.parquet import ParquetFile, on_bad_bytes
 from preshuffle.formats.sketches import SKETCH_TYPE
@@ -62,7 +67,25 @@ SPANS_SCHEMA = pa.schema(
         "epoch": pa.int32(),
     }
 )
+# In a twin: why a document is dropped, and a row for each inserted copy and for each control.
+EDITED_OUT, CONTROL = "edited_out", "control"
+INSERTIONS_SCHEMA = pa.schema(
+    {
+        "document": pa.int64(),
+        "id": pa.string(),
+        "text": pa.string(),
+        "copies": pa.int64(),
+        "length": pa.int32(),
+        "in_base": pa.bool_(),
+        "copy": pa.int64(),
+        "batch_idx": pa.int64(),
+        "uid": pa.int64(),
+        "position": pa.int32(),
+        "displaced": pa.int32(),
+    }
+)
 _SCHEMAS = {
+    INSERTIONS_FOLDER: [INSERTIONS_SCHEMA],
     DOCUMENTS_FOLDER: [DOCUMENTS_SCHEMA, MATCHED_SCHEMA],
     SPANS_FOLDER: [SPANS_SCHEMA],
     SKETCHES_FOLDER: [SKETCHES_SCHEMA],
@@ -95,15 +118,39 @@ def table_writer(file: ChecksumWriter, schema: pa.Schema) -> Iterator[Callable[[
 
 def open_table(root: str, file: OutputFile) -> ParquetFile:
     """Reads a file of any of these tables into memory, if its checksum holds."""
-    damaged = functools.partial(damaged_table, root, file.path)
+    return _parse(root, file, _read(root, file))
+
+
+def _read(root: str, file: OutputFile) -> bytes:
     data = storage.read(storage.join(root, file.path))
     if checksum(data) != file.checksum:
-        raise damaged("it does not match its checksum")
+        raise damaged_table(root, file.path, "it does not match its checksum")
+    return data
+
+
+def _parse(root: str, file: OutputFile, data: bytes) -> ParquetFile:
+    damaged = functools.partial(damaged_table, root, file.path)
     with on_bad_bytes(damaged):
         parquet = ParquetFile(pa.BufferReader(data))
     if not any(map(parquet.schema_arrow.equals, _SCHEMAS[file.path.partition("/")[0]])):
         raise damaged("it has other columns")
     return parquet
+
+
+# Neighbouring ranges of batches have their spans in one file.
+_read_last = functools.lru_cache(maxsize=1)(_read)
+
+
+def read_spans(root: str, file: OutputFile, batches: range) -> pa.Table:
+    """Returns the spans of some batches of a chunk, in the order of the rows."""
+    parquet, found = _parse(root, file, _read_last(root, file)), [SPANS_SCHEMA.empty_table()]
+    for number in range(parquet.num_row_groups):
+        known = parquet.metadata.row_group(number).column(SPANS_SCHEMA.names.index("batch_idx"))
+        if known.statistics.max >= batches.start and known.statistics.min < batches.stop:
+            spans = parquet.group(number)
+            bounds = spans["batch_idx"].to_numpy().searchsorted([batches.start, batches.stop])
+            found.append(spans[bounds[0] : bounds[1]])
+    return pa.concat_tables(found).combine_chunks()
 
 
 def damaged_table(root: str, path: str, cause: object) -> DataError:

@@ -19,6 +19,7 @@ from preshuffle.formats import card
 from preshuffle.formats.layout import DOCUMENTS_FOLDER
 from preshuffle.formats.manifest import Manifest
 from preshuffle.formats.stages import Stage
+from preshuffle.inspecting.opening import Opened
 from preshuffle.inspecting.show import show_rows
 from preshuffle.inspecting.tables import Provenance
 from preshuffle.messages import amount, inert
@@ -158,7 +159,7 @@ def render_report(run: list[Stage], samples: int) -> str:
         sources=largest_sources(run),
         stages=[stage for stage in run if stage.batches],
         mix=source_mix(run),
-        rows=show_rows(run, "train", uids),
+        rows=show_rows(Opened(root, run), "train", uids),
         settings=list(card.settings(manifest)),
     )
 

@@ -8,10 +8,8 @@ import msgspec
 from preshuffle.arrays import Tokens
 from preshuffle.errors import UsageError
 from preshuffle.formats.layout import Split
-from preshuffle.formats.stages import Stage, Stretch, stretches
+from preshuffle.inspecting.opening import Opened, Section
 from preshuffle.inspecting.tables import Document, Provenance, Span
-from preshuffle.loading.dataset import stretch_reader
-from preshuffle.tokenizing.decoder import dataset_decoder
 
 
 class Passage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -33,39 +31,43 @@ class ShownRow(msgspec.Struct, frozen=True, kw_only=True):
     spans: list[Passage]
 
 
-def show_batch(run: list[Stage], split: Split, batch: int) -> list[ShownRow]:
-    layout = _stretch_with(run, split, "--batch", batch).layout
-    return show_rows(run, split, list(layout.uids(range(batch, batch + 1))))
+def show_batch(opened: Opened, split: Split, batch: int) -> list[ShownRow]:
+    layout = _section_with(opened.sections(split), split, "--batch", batch).layout
+    return show_rows(opened, split, list(layout.uids(range(batch, batch + 1))))
 
 
-def show_rows(run: list[Stage], split: Split, uids: list[int]) -> list[ShownRow]:
-    shown = []
-    for stretch, some in itertools.groupby(
-        uids, lambda uid: _stretch_with(run, split, "--uid", uid)
+def show_rows(opened: Opened, split: Split, uids: list[int]) -> list[ShownRow]:
+    shown, sections = [], opened.sections(split)
+    for section, some in itertools.groupby(
+        uids, lambda uid: _section_with(sections, split, "--uid", uid)
     ):
-        reader = stretch_reader(stretch)
-        places = {uid: uid - reader.catalog.uid_shift for uid in some}
-        shown += _show(
-            run, stretch, {u: reader.read(at, at + 1).tokens for u, at in places.items()}
-        )
+        places = {uid: uid - section.reader.catalog.uid_shift for uid in some}
+        rows = {uid: section.reader.read(at, at + 1).tokens for uid, at in places.items()}
+        shown += _show(opened, section, rows)
     return shown
 
 
-def _stretch_with(run: list[Stage], split: Split, flag: str, number: int) -> Stretch:
-    if not (found := stretches(run, split)):
+def _section_with(sections: list[Section], split: Split, flag: str, number: int) -> Section:
+    if not sections:
         raise UsageError(f"this dataset has no {split} split; it has train")
-    for stretch in found:
-        if number in (held := stretch.uids if flag == "--uid" else stretch.batches):
-            return stretch
-    raise UsageError(f"{flag} {number} is not in the {split} split, which has 0 to {held[-1]}")
+    held = [each.uids if flag == "--uid" else each.batches for each in sections]
+    for section, numbers in zip(sections, held, strict=True):
+        if number in numbers:
+            return section
+    raise UsageError(
+        f"{flag} {number} is not in the {split} split, which has {held[0][0]} to {held[-1][-1]}"
+    )
 
 
-def _show(run: list[Stage], stretch: Stretch, rows: dict[int, Tokens]) -> list[ShownRow]:
-    stage, layout = stretch.stage, stretch.layout
-    provenance = Provenance(stage, run)
-    decoder = dataset_decoder(stage.root, stage.manifest) if stage.manifest.tokenizer else None
-    spans = provenance.spans_in(layout.split, rows)
-    origins = {d.document: d for d in provenance.documents(document={s.document for s in spans})}
+def _show(opened: Opened, section: Section, rows: dict[int, Tokens]) -> list[ShownRow]:
+    layout, decoder = section.layout, opened.decoder() if opened.has_tokenizer else None
+    spans, origins = [], {}
+    if section.stage:
+        provenance = Provenance(section.stage, opened.run)
+        spans = provenance.spans_in(layout.split, rows)
+        origins = {
+            d.document: d for d in provenance.documents(document={s.document for s in spans})
+        }
 
     def passage(row: Tokens, span: Span | None) -> Passage:
         ids = row[span.position : span.position + span.length] if span else row

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
-from preshuffle import storage
 from preshuffle.arrays import Tokens, offsets
-from preshuffle.formats.layout import SPLITS, TOKENIZER_FOLDER, Chunk, Layout
-from preshuffle.formats.manifest import TokenizerSpec
-from preshuffle.formats.stages import Stage, stretches
-from preshuffle.loading.dataset import stretch_reader
+from preshuffle.formats.layout import Chunk, Layout
+from preshuffle.formats.manifest import OutputFile
+from preshuffle.formats.provenance import read_spans
+from preshuffle.inspecting.opening import Section
 from preshuffle.loading.reader import RowReader
-from preshuffle.running.pool import new_executor, usable_cores
-from preshuffle.tokenizing.decoder import Decoder, load_decoder
+from preshuffle.loading.rows import Rows
+from preshuffle.running.pool import new_executor
+from preshuffle.running.run import Run
 
 T = TypeVar("T")
 _MOST_RANGE_TOKENS = 2**24
@@ -25,44 +26,56 @@ _TOKENS_WORTH_A_PROCESS = 2**23
 
 @dataclass(frozen=True)
 class BatchRange:
-    """Consecutive batches of one chunk."""
+    """Consecutive batches of one chunk of a section, with the folder and the file of its spans."""
 
-    root: str
-    tokenizer: TokenizerSpec
+    section: int
     layout: Layout
     chunk: Chunk
     batches: range
     reader: RowReader
-
-    def decoder(self) -> Decoder:
-        url = storage.join(self.root, TOKENIZER_FOLDER, self.tokenizer.file)
-        return load_decoder(self.tokenizer, url)
+    spans_file: tuple[str, OutputFile] | None
+    # Whether a document may go on in another row, and how many tokens those rows then share.
+    cuts_documents: bool
+    overlap: int
 
     def read(self) -> Iterator[tuple[int, Sequence[Tokens]]]:
         for batch in self.batches:
             rows = self.reader.batch(batch)
             yield batch, np.split(rows.tokens, offsets(rows.lengths)[1:-1])
 
+    def rows(self, first_uid: int, stop: int) -> Rows:
+        shift = self.reader.catalog.uid_shift
+        return self.reader.read(first_uid - shift, stop - shift)
 
-def choose_workers(run: Sequence[Stage], asked: int | None) -> int:
-    tokens = sum(stage.manifest.accounts.tokens.written for stage in run)
-    worth_starting = 1 + tokens // _TOKENS_WORTH_A_PROCESS
-    return min(asked, max(2, worth_starting)) if asked else min(usable_cores(), worth_starting)
+    def spans(self) -> pa.Table | None:
+        return read_spans(*self.spans_file, self.batches) if self.spans_file else None
 
 
-def batch_ranges(run: Sequence[Stage], workers: int) -> list[BatchRange]:
-    """Cuts a run that has a tokenizer into ranges, a few at least for each worker."""
+def choose_workers(sections: Sequence[Section], asked: int | None, run: Run) -> int:
+    tokens = sum(len(each.uids) * each.layout.row_length for each in sections)
+    return run.workers_for(asked, 1 + tokens // _TOKENS_WORTH_A_PROCESS)
+
+
+def batch_ranges(
+    sections: Sequence[Section], workers: int, before: int | None = None
+) -> list[BatchRange]:
+    """Cuts the batches below `before` into ranges, a few at least for each worker."""
     found = []
-    for stretch in (each for split in SPLITS for each in stretches(run, split)):
-        layout, stage, reader = stretch.layout, stretch.stage, stretch_reader(stretch)
-        tokenizer = stage.manifest.tokenizer
-        assert tokenizer is not None
+    for number, section in enumerate(sections):
+        layout, stage, reader = section.layout, section.stage, section.reader
+        files = {file.path: (stage.root, file) for file in stage.manifest.files} if stage else {}
+        cuts = bool(stage and stage.manifest.cuts_documents)
+        overlap = layout.row_length - stage.manifest.stride if stage else 0
+        stop = section.batches.stop if before is None else min(before, section.batches.stop)
         by_size = _MOST_RANGE_TOKENS // (layout.batch_size * layout.row_length)
-        size = max(1, min(by_size, len(stretch.batches) // (4 * workers)))
-        for chunk in layout.chunks():
-            held = range(chunk.batches.start, min(chunk.batches.stop, stretch.batches.stop))
+        size = max(1, min(by_size, (stop - section.batches.start) // (4 * workers)))
+        for chunk in section.chunks:
+            held, spans = (
+                range(chunk.batches.start, min(chunk.batches.stop, stop)),
+                files.get(chunk.spans_path),
+            )
             found += [
-                BatchRange(stage.root, tokenizer, layout, chunk, held[first:][:size], reader)
+                BatchRange(number, layout, chunk, held[first:][:size], reader, spans, cuts, overlap)
                 for first in range(0, len(held), size)
             ]
     return found

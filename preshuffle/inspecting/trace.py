@@ -1,5 +1,6 @@
 """Which steps saw a document, or why none did."""
 
+import os
 from collections import Counter, defaultdict
 
 import msgspec
@@ -8,7 +9,8 @@ from preshuffle import storage
 from preshuffle.errors import UsageError
 from preshuffle.formats.hashing import checksum
 from preshuffle.formats.manifest import as_recorded
-from preshuffle.formats.stages import Stage
+from preshuffle.formats.provenance import EDITED_OUT
+from preshuffle.formats.stages import Places, Stage, read_run
 from preshuffle.inspecting.tables import Document, Provenance, Span
 
 _MOST_NAMES = 5
@@ -26,6 +28,27 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     similarity: float | None = None
 
 
+def trace(
+    dataset: str | os.PathLike[str],
+    *,
+    id: str | int | None = None,
+    line: str | None = None,
+    text: str | None = None,
+    parent: Places = (),
+) -> list[Trace]:
+    """Returns the fate of each document with this id, at this "FILE:N", or with this whole text.
+
+    For a dropped duplicate, the kept copy follows. The list is empty if the build read no such
+    record. `parent` names stages that have moved. Raises UsageError or DataError.
+    """
+    if [id, line, text].count(None) != 2:
+        raise UsageError("trace takes one of id=, line= and text=")
+    tracer = Tracer(read_run(dataset, parent))
+    if text is not None:
+        return tracer.by_text(text.encode(errors="surrogatepass"))
+    return tracer.by_id(str(id)) if line is None else tracer.by_line(str(line))
+
+
 class Tracer:
     """Each method returns the matching documents and, for a dropped duplicate, the kept copy."""
 
@@ -33,7 +56,7 @@ class Tracer:
         self._stages = [_StageTracer(Provenance(stage, run).required()) for stage in run]
 
     def by_id(self, value: str) -> list[Trace]:
-        if not any(each.manifest.settings.get("id_field") for each in self._stages):
+        if not any(s.manifest.settings.get("id_field") or s.manifest.edit for s in self._stages):
             raise UsageError("this dataset was built without --id-field; use --line or --text")
         return self._trace({each: each.provenance.documents(id=[value]) for each in self._stages})
 
@@ -131,7 +154,7 @@ class _StageTracer:
             return self.named_by([d for d in documents if d.duplicate_stage is None])
         duplicates = [d for d in documents if d.dropped == "duplicate"]
         copies = self.with_hashes({d.hash for d in duplicates})
-        kept = {d.hash: d for d in copies if d.dropped in (None, "not_sampled")}
+        kept = {d.hash: d for d in copies if d.dropped in (None, "not_sampled", EDITED_OUT)}
         return {d.document: kept[d.hash] for d in duplicates if d.hash in kept}
 
     def named_by(self, documents: list[Document]) -> dict[int, Document]:

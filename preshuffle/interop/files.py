@@ -1,21 +1,17 @@
 """What the commands share that write loose files, which no manifest lists."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
-from preshuffle import storage
 from preshuffle.errors import DataError
-from preshuffle.formats.journal import Journal
 from preshuffle.formats.manifest import require_balance
 from preshuffle.formats.megatron import strip_suffix
-from preshuffle.formats.metadata import from_json, to_json
 from preshuffle.reading.shards import Listing
 from preshuffle.running.counts import Counts, add_up
-from preshuffle.running.output import refuse_existing, remove_empty
-from preshuffle.running.run import Run, conclude
+from preshuffle.running.results import Result
+from preshuffle.running.run import Run
 
 
 class PlannedFile(msgspec.Struct, frozen=True):
@@ -23,13 +19,6 @@ class PlannedFile(msgspec.Struct, frozen=True):
 
     path: str
     pieces: list[Any]
-
-
-class Result(msgspec.Struct, frozen=True):
-    """What a run tells its launcher. `empty` are the files that hold no document."""
-
-    counts: Counts
-    empty: list[str] = []
 
 
 class FileList(msgspec.Struct, frozen=True):
@@ -58,39 +47,6 @@ def each_file(run: Run, listed: FileList) -> list[PlannedFile]:
 def result_of(listed: FileList, written: Iterable[Counts]) -> Result:
     empty = sorted(file.path for file in listed.files if not file.pieces)
     return Result(add_up([listed.counts, *written]), empty)
-
-
-def publish_files(
-    run: Run,
-    stage: Callable[[], tuple[Sequence[str], Sequence[str]]],
-    result: Result,
-    replace: bool,
-) -> Iterator[Any]:
-    """Ends a graph. `stage` returns the paths of all staged files, and those of obsolete ones."""
-
-    def draw_up() -> Journal:
-        paths, obsolete = stage()
-        refuse_existing((storage.join(run.output.folder, path) for path in paths), replace)
-        last = run.output.result_path(run.run_id)
-        storage.write(storage.join(run.staging, last), to_json(result))
-        indexes = dict.fromkeys(filter(re.compile(r"index\.json|.*\.idx").fullmatch, paths))
-        return Journal(
-            run_id=run.run_id,
-            obsolete=[*indexes, *obsolete],
-            files=[path for path in paths if path not in indexes],
-            indexes=[*indexes, last],
-        )
-
-    return conclude(run, draw_up)
-
-
-def take_result(run: Run) -> Result:
-    """Returns the result of a finished run, and removes the last of its scratch files."""
-    url = storage.join(run.output.folder, run.output.result_path(run.run_id))
-    result = from_json(storage.read(url), Result)
-    storage.remove(url)
-    remove_empty(url.rpartition("/")[0], up_to=run.output.folder)
-    return result
 
 
 def pair_names(listing: Listing) -> set[str]:

@@ -11,7 +11,7 @@ from preshuffle import storage
 from preshuffle.arrays import Ints, column, offsets
 from preshuffle.errors import DataError
 from preshuffle.formats import decoder
-from preshuffle.formats.encoder import CREATED_BY, MAGIC, ROW_GROUP_CHECKSUMS
+from preshuffle.formats.encoder import CREATED_BY, MAGIC, ROW_GROUP_CHECKSUMS, ColumnChunk, RowGroup
 from preshuffle.formats.layout import token_type
 from preshuffle.formats.parquet import ParquetFile, on_bad_bytes
 from preshuffle.loading.fetching import ChunkFile, Fetcher
@@ -47,6 +47,25 @@ class OpenChunk:
 
     def group_of(self, row: int) -> int:
         return int(np.searchsorted(self.starts, row, "right")) - 1
+
+    def checksum(self, group: int) -> str | None:
+        return self._checksums.get(group)
+
+    def encoded(self, group: int, batch: int) -> tuple[bytes, RowGroup]:
+        """Returns what `encode_batch` gave for a row group, to be put in another chunk."""
+        if (expected := self.checksum(group)) is None:
+            raise self._damaged(f"row group {group} has no checksum")
+        columns = tuple(
+            ColumnChunk(
+                values=each.num_values,
+                size=each.total_compressed_size,
+                raw_size=each.total_uncompressed_size,
+                dictionary_size=each.data_page_offset
+                - (each.dictionary_page_offset or each.data_page_offset),
+            )
+            for each in map(self._metadata.row_group(group).column, range(len(_COLUMNS)))
+        )
+        return self._fetch(group, _COLUMNS, expected)[1], RowGroup(batch, columns, expected)
 
     def read_rows(self, group: int) -> tuple[Ints, Ints, Rows]:
         """Returns the uids, the batch numbers and the rows of a row group."""

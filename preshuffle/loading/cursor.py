@@ -81,29 +81,37 @@ class Cursor:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        order, last = self._feed.order, self._feed.dataset._stretches[-1:]
+        order, (epoch, row) = self._feed.order, (self.position.epoch, self.position.row)
         shuffle: tuple[int | None, int | None] = None, None
+        stretches = self._feed.dataset._stretches
         if order.shuffle_seed is not None:
             shuffle = int(order.shuffle_seed), int(order.shuffle_window)
-        state = _State(self.position.epoch, self.position.row, self._identity(*last), *shuffle)
+        elif not epoch:
+            # Later stages have no part in it yet, so it serves any run that has come the same way.
+            stretches = [each for each in stretches if each.uids.start < max(row, 1)]
+        state = _State(epoch, row, self._identities(*stretches[-1:])[0], *shuffle)
         return msgspec.structs.asdict(state)
 
-    def _identity(self, stretch: Stretch | None = None) -> str:
-        """Names the rows of the run that ends with this stretch."""
+    def _identities(self, stretch: Stretch | None = None) -> list[str]:
+        """Names the rows of the run that ends with this stretch, then those of a twin's bases."""
         dataset, order = self._feed.dataset, self._feed.order
+        names = [f"{dataset.num_rows} rows from batch {dataset.first_batch}"]
         if stretch:
-            identity = stretch.stage.manifest.splits[dataset.split].content_hash
-        else:
-            identity = f"{dataset.num_rows} rows from batch {dataset.first_batch}"
-        if order.shuffle_seed is not None:
-            identity += f" in batches of {(stretch.layout if stretch else dataset).batch_size}"
-        return identity if order.source is None else f"{identity} of source {order.source}"
+            manifest = stretch.stage.manifest
+            hashes = [manifest.content_hashes, *(manifest.edit.ancestors if manifest.edit else ())]
+            names = [each.get(dataset.split, "") for each in hashes]
+        size = (stretch.layout if stretch else dataset).batch_size
+        more = "" if order.shuffle_seed is None else f" in batches of {size}"
+        more += "" if order.source is None else f" of source {order.source}"
+        return [name + more for name in names]
 
-    def _taken_over(self, state: _State) -> _State:
-        """Makes the state of an ancestor one of this run, if that has come the same way so far."""
+    def _taken_over(self, state: _State, own: list[str]) -> _State:
+        """Adopts the state of a base, or of an ancestor if this run has come the same way."""
         dataset = self._feed.dataset
+        if state.dataset in own:
+            return msgspec.structs.replace(state, dataset=own[0])
         for stage in dataset.stages[:-1] if dataset.split == "train" else ():
-            if state.dataset != self._identity(Stretch(stage, stage.layout, stage.batches)):
+            if state.dataset not in self._identities(Stretch(stage, stage.layout, stage.batches)):
                 continue
             own_end = stage.layout.uids(stage.layout.numbers).stop
             shared = min(
@@ -119,9 +127,7 @@ class Cursor:
                     f"{row:,}, and this run forks from that at row {shared:,}; resume from an "
                     "unshuffled state that lies before the fork"
                 )
-            return msgspec.structs.replace(
-                state, epoch=0, row=row, dataset=self.state_dict()["dataset"]
-            )
+            return msgspec.structs.replace(state, epoch=0, row=row, dataset=own[0])
         return state
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -131,7 +137,8 @@ class Cursor:
             raise UsageError(
                 f"not a loader's state ({error}); give one from state_dict()"
             ) from None
-        own, state = self.state_dict(), self._taken_over(state)
+        names = self._identities(*self._feed.dataset._stretches[-1:])
+        own, state = self.state_dict() | {"dataset": names[0]}, self._taken_over(state, names)
         for name in ("shuffle_seed", "shuffle_window", "dataset"):
             if (value := getattr(state, name)) != own[name]:
                 raise UsageError(

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from preshuffle.arrays import offsets
 from preshuffle.errors import DataError
+from preshuffle.formats.encoder import RowGroup
 from preshuffle.loading.catalog import Catalog
 from preshuffle.loading.chunks import OpenChunk
 from preshuffle.loading.fetching import Fetcher
@@ -82,8 +83,23 @@ class RowReader:
             start += len(pieces[-1])
         return Rows.join(pieces)
 
+    def checksum(self, batch: int) -> str | None:
+        """Returns that of the batch's bytes, numbers included, if preshuffle wrote them."""
+        _, chunk, group = self._locate(batch * self.catalog.batch_size)
+        return chunk.checksum(group)
+
+    def encoded(self, batch: int) -> tuple[bytes, RowGroup]:
+        _, chunk, group = self._locate(batch * self.catalog.batch_size)
+        return chunk.encoded(group, batch)
+
     def _group_at(self, place: int) -> tuple[int, Rows]:
         """Returns the first place and the rows of the row group that holds `place`."""
+        number, chunk, group = self._locate(place)
+        first = self.catalog.chunks[number].places.start + int(chunk.starts[group])
+        return first, self._groups.get((number, group), lambda: self._decode(chunk, group, first))
+
+    def _locate(self, place: int) -> tuple[int, OpenChunk, int]:
+        """Returns the number of the chunk that holds `place`, that chunk, and the row group."""
         chunks = self.catalog.chunks
         number = bisect.bisect_right(chunks, place, key=lambda chunk: chunk.places.start) - 1
         places = chunks[number].places
@@ -93,9 +109,7 @@ class RowReader:
                 "add the missing chunk"
             )
         chunk = self._chunks.get(number, lambda: self._open(number))
-        group = chunk.group_of(place - places.start)
-        first = places.start + int(chunk.starts[group])
-        return first, self._groups.get((number, group), lambda: self._decode(chunk, group, first))
+        return number, chunk, chunk.group_of(place - places.start)
 
     def _open(self, number: int) -> OpenChunk:
         listed = self.catalog.chunks[number]

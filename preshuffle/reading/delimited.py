@@ -62,7 +62,7 @@ def _header(cells: list[str], request: ReadRequest) -> list[str]:
 def _check_header(line: int, header: list[str], request: ReadRequest) -> None:
     if any(map(_INVALID_BYTE.search, header)):
         raise error_at(request.name, line, f"not valid {request.read.encoding}; set --encoding")
-    for path in request.read.text_field:
+    for path in request.needed_fields:
         if path not in header:
             remedy = "set --text-field, and see that the header is the first row"
             if any("\0" in name for name in header):
@@ -129,7 +129,8 @@ def _delimiter(header: str, request: ReadRequest, usual: str) -> str:
     """Returns the delimiter under which the header has the text column."""
     for delimiter in (usual, ",", ";", "\t", "|"):
         cells = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
-        if request.read.text_field[0] in _header(cells, request):
+        wanted = request.needed_fields[:1] or request.read.text_field + request.fields
+        if set(wanted) & set(_header(cells, request)):
             return delimiter
     return usual
 

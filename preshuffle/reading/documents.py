@@ -49,7 +49,7 @@ def to_documents(parsed: Sequence[Parsed], labels: LabelSettings) -> tuple[pa.Ta
     }
     for name, field in ("source", labels.source_field), ("id", labels.id_field):
         if field in fields:
-            found = documents.text_column(list(map(_label, fields[field])))[0]
+            found = documents.text_column(list(map(label, fields[field])))[0]
             columns[name] = pc.coalesce(found.cast(pa.string()), columns[name])
     if rejects:
         rows = list(map(rejects.get, range(len(texts))))
@@ -64,7 +64,8 @@ def to_documents(parsed: Sequence[Parsed], labels: LabelSettings) -> tuple[pa.Ta
     return table, repaired + sum(each.records.repaired for each in parsed)
 
 
-def _label(value: Any) -> Any:
+def label(value: Any) -> str | None:
+    """Returns an id or a source as `documents/` holds it."""
     if value is None or isinstance(value, str):
         return value
     return msgspec.json.encode(value, enc_hook=str).decode().strip('"')

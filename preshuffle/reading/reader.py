@@ -57,10 +57,13 @@ class ShardReader(streams.StoredBytes):
         fields: Sequence[str] = (),
         whole_records: bool = False,
         only: ShardRange | None = None,
+        needs_text: bool = True,
     ) -> None:
         super().__init__()
         self._shard, self._only = shard, only
-        self._request = ReadRequest(shard.name, read, tuple(fields), whole_records)
+        self._request = ReadRequest(
+            shard.name, read, tuple(fields), whole_records, needs_text=needs_text
+        )
 
     def __iter__(self) -> Iterator[Piece]:
         shard = self._shard

@@ -55,6 +55,12 @@ class ReadRequest:
     # For a range of the shard.
     first_record: int = 1
     row_groups: range | None = None
+    # Otherwise a record without a text is handed on, with an empty one.
+    needs_text: bool = True
+
+    @property
+    def needed_fields(self) -> tuple[str, ...]:
+        return self.read.text_field if self.needs_text else ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,12 +147,12 @@ class Collector:
     def add_text(self, line: int, text: str | None, record: dict[str, Any] | None = None) -> None:
         """Takes a text and the record it came from, if it is more than the text."""
         records = self.records
-        if not text:
+        if not text and self.request.needs_text:
             records.rejects.append(Reject(line, "null_text" if text is None else "empty_text"))
             return
         if record is None:
             record = {self.request.read.text_field[0]: text}
-        records.texts.append(text)
+        records.texts.append(text or "")
         records.lines.append(line)
         for path, values in records.fields.items():
             value = look_up(record, path)
@@ -164,6 +170,8 @@ class Collector:
         value = look_up(record, path, through_lists=True)
         if value is None or isinstance(value, str):
             return value
+        if value is ABSENT and not self.request.needs_text:
+            return None
         if isinstance(value, float) and math.isnan(value):
             return None  # How pandas spells a missing value.
         if value is ABSENT:

@@ -27,7 +27,7 @@ MOST_ROWS = 256
 
 def wanted_columns(names: list[str], request: ReadRequest) -> list[str] | None:
     """Returns the columns to decode, or None for all. A table must have those of the text."""
-    for path in request.read.text_field:
+    for path in request.needed_fields:
         if not set(top_keys([path])).intersection(names):
             raise error_at(request.name, None, f"{no_field(path, names)}; set --text-field")
     wanted = top_keys(request.read.text_field + request.fields)

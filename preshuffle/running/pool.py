@@ -5,6 +5,7 @@ stage. These import only the library, and take the next element when they are fr
 """
 
 import contextlib
+import dataclasses
 import gc
 import itertools
 import os
@@ -12,6 +13,7 @@ import signal
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -20,8 +22,9 @@ import loky
 import pyarrow as pa
 from loky.backend import get_context
 
+from preshuffle.running.exchange import Delivery, Parcel, parking_note
 from preshuffle.running.run import Progress, Run
-from preshuffle.running.steps import Call
+from preshuffle.running.steps import Call, Step
 from preshuffle.running.tasks import Task
 
 Listener = Callable[[Progress], None]
@@ -65,6 +68,14 @@ class Pool:
         begun = self._begun.pop((call.step, element), None) if isinstance(element, Task) else None
         return begun or self.executor.submit(_run_whole, call, element, *sides)
 
+    def run(self, call: Call, elements: Iterable[Any]) -> Iterator[Any]:
+        """Yields the step's outputs but its progress, in the order of the elements."""
+        if self.size:
+            results = (future.result() for future in [self.submit(call, e) for e in elements])
+        else:
+            results = (list(call(element, once=True)) for element in elements)
+        return (each for outputs in results for each in outputs if not isinstance(each, Progress))
+
 
 def usable_cores() -> int:
     return int(loky.cpu_count())
@@ -92,6 +103,23 @@ def start_pool(job: Run, size: int, listener: Listener) -> Iterator[Pool]:
         del _pools[job.run_id]
         if pool.executor:
             pool.executor.shutdown(kill_workers=True)
+
+
+def run_exchange(job: Run, elements: Iterable[Any], send: Step, receive: Step) -> Iterator[Any]:
+    """Yields the results of a step on each element, then of another on the rows of each key.
+
+    This is for a question asked of a dataset from Python, where there is no Beam.
+    """
+    job = dataclasses.replace(job, small=True)
+    parking, parked = str(job.parking), Counter[Parcel]()
+    with start_pool(job, job.workers * (job.workers > 1), lambda _: None) as pool:
+        for output in pool.run(Call(job, send, parking), elements):
+            if isinstance(output, Parcel):
+                parked[output] += 1
+            else:
+                yield output
+        groups = (Delivery(p.key, [parking_note(parking, p, n)]) for p, n in parked.items())
+        yield from pool.run(Call(job, receive), groups)
 
 
 def new_executor(workers: int, reports: Any = None) -> loky.ProcessPoolExecutor:

@@ -31,6 +31,14 @@ def kept_small(run: Run, value: Any) -> Any:
     """Returns a small value as it is, and a reference to a large one."""
     if len(data := pickle.dumps(value)) <= LARGEST_VALUE_BYTES:
         return value
+    return _store(run, data)
+
+
+def stored(run: Run, value: Any) -> Reference:
+    return _store(run, pickle.dumps(value))
+
+
+def _store(run: Run, data: bytes) -> Reference:
     digest = hashlib.sha256(data).hexdigest()
     storage.write(url := storage.join(run.scratch, "values", digest), data)
     return Reference(url, digest)

@@ -27,7 +27,7 @@ from preshuffle.running.output import (
 )
 
 R = TypeVar("R", bound="Run")
-Stage = Literal["read", "tokenize", "select", "plan", "cut", "assemble", "write"]
+Stage = Literal["read", "tokenize", "select", "plan", "cut", "assemble", "write", "search"]
 
 # What one key of an exchange is sent, unless --part-size is larger. Flink makes one record of it.
 GROUP_BYTES = 64 * 2**20

@@ -3,17 +3,56 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
-from preshuffle import storage
-from preshuffle.arrays import Tokens
+from preshuffle.arrays import Ints, Tokens, offsets
 from preshuffle.errors import DataError
-from preshuffle.formats.layout import TOKENIZER_FOLDER
-from preshuffle.formats.manifest import SENTENCEPIECE_FILE, Manifest, TokenizerSpec
+from preshuffle.formats.manifest import SENTENCEPIECE_FILE, TokenizerSpec
 from preshuffle.tokenizing.encoder import Encoder, load_encoder
+from preshuffle.tokenizing.resolve import resolve_tokenizer
+from preshuffle.tokenizing.settings import TokenizerSettings
+
+
+class Spelled:
+    """The UTF-8 of some tokens. This kind decodes each piece by itself."""
+
+    def __init__(self, decoder: "Decoder", tokens: Tokens) -> None:
+        self._decoder, self._tokens = decoder, tokens
+
+    def pieces(self, cuts: Ints) -> tuple[Any, Ints]:
+        """Returns the bytes of the tokens between `cuts`, and where each piece starts and ends."""
+        runs = (self._tokens[a:b] for a, b in itertools.pairwise(cuts.tolist()))
+        texts = [self._decoder.decode(run).encode() for run in runs]
+        return b"".join(texts), offsets(np.fromiter(map(len, texts), np.int64))
+
+    def back(self, places: Ints, size: int) -> Ints:
+        """Returns places that lie `size` bytes or more before these, or before all tokens."""
+        return places - size
+
+    def on(self, places: Ints, size: int) -> Ints:
+        return places + size
+
+
+class _Joined(Spelled):
+    """And this kind has the bytes of each token."""
+
+    def __init__(self, tokens: pa.Array) -> None:
+        _, ends, data = tokens.buffers()
+        self._starts = np.frombuffer(ends, np.int64, len(tokens) + 1)
+        self.data = memoryview(data)[: self._starts[-1]].cast("B")
+
+    def pieces(self, cuts: Ints) -> tuple[Any, Ints]:
+        return self.data, self._starts[cuts]
+
+    def back(self, places: Ints, size: int) -> Ints:
+        return self._starts.searchsorted(self._starts[places] - size, "right") - 1
+
+    def on(self, places: Ints, size: int) -> Ints:
+        return self._starts.searchsorted(self._starts[places] + size)
 
 
 class Decoder:
@@ -24,23 +63,48 @@ class Decoder:
 
     def __init__(self, spec: TokenizerSpec, encoder: Encoder) -> None:
         self._spec, self._encoder = spec, encoder
+        # The special tokens that stand between documents.
+        marks = {*spec.prefix, *spec.suffix, spec.eos_id}
+        self.marks = sorted(each for each in spec.special_ids if each in marks)
 
     def decode(self, ids: Tokens) -> str:
-        return self._encoder.decode(ids)
+        return self._encoder.decode(self._checked(ids))
 
     def decode_rows(self, rows: Sequence[Tokens]) -> list[str]:
         if self._token_bytes is None:
             return [self.decode(row) for row in rows]
-        return [_joined(self._token_bytes.take(row)).decode(errors="replace") for row in rows]
+        joined = (_Joined(self._token_bytes.take(self._checked(row))) for row in rows)
+        return [str(each.data, errors="replace") for each in joined]
 
-    def as_stored(self, text: str) -> str:
-        """Returns `text` as it comes back from tokens: in lower case, say, for an uncased model."""
-        ids = self._encoder.encode([text.encode()])[0]
+    def spell(self, tokens: Tokens) -> Spelled:
+        if self._token_bytes is None:
+            return Spelled(self, tokens)
+        return _Joined(self._token_bytes.take(self._checked(tokens)))
+
+    def as_stored(self, texts: list[str]) -> tuple[list[str], Ints]:
+        """Returns each text as it comes back from its tokens, and how many those are.
+
+        It is in lower case, say, for an uncased model.
+        """
+        ids, lengths = self._encoder.encode([text.encode() for text in texts])
+        bounds = offsets(lengths)
         # One unknown character would otherwise stand for any other.
-        if np.isin(ids, self._spec.special_ids).any():
-            return text
-        stored = self.decode(ids)
-        return (stored.strip() if text == text.strip() else stored) or text
+        unknown = np.diff(offsets(np.isin(ids, self._spec.special_ids))[bounds]).tolist()
+        stored = self.decode_rows(np.split(ids, bounds[1:-1]))
+        return [
+            text if odd else (back.strip() if text == text.strip() else back) or text
+            for text, back, odd in zip(texts, stored, unknown, strict=True)
+        ], lengths
+
+    def _checked(self, ids: Tokens) -> Tokens:
+        highest = self._spec.highest_id
+        if len(ids) and (ids.max() > highest or (ids.dtype.kind == "i" and ids.min() < 0)):
+            wrong = ids.max() if ids.max() > highest else ids.min()
+            raise DataError(
+                f"id {wrong:,} is not among those of {self._spec.name}, 0 to {highest:,}; check "
+                "that this tokenizer made the rows"
+            )
+        return ids
 
     @functools.cached_property
     def _token_bytes(self) -> pa.Array | None:
@@ -51,7 +115,7 @@ class Decoder:
         if type(tokenizer.decoder).__name__ != "ByteLevel":
             return None
         tokens = map(tokenizer.id_to_token, range(self._spec.highest_id + 1))
-        return pa.array([_bytes_of(token or "") for token in tokens], pa.binary())
+        return pa.array([_bytes_of(token or "") for token in tokens], pa.large_binary())
 
 
 _shared = functools.lru_cache(maxsize=4)(Decoder)
@@ -62,19 +126,15 @@ def load_decoder(spec: TokenizerSpec, url: str) -> Decoder:
     return _shared(spec, load_encoder(msgspec.structs.replace(spec, engine="reference"), url))
 
 
-def dataset_decoder(root: str, manifest: Manifest) -> Decoder:
-    spec = manifest.tokenizer
-    if spec is None:
-        raise DataError(
-            f"{storage.shown(root)} was made from token files and has no tokenizer, so its rows "
-            "cannot be read as text; `preshuffle show` prints their ids"
-        )
-    return load_decoder(spec, storage.join(root, TOKENIZER_FOLDER, spec.file))
+@functools.lru_cache(maxsize=4)
+def named_tokenizer(name: str) -> tuple[TokenizerSpec, bytes]:
+    """Resolves a tokenizer for tokens that are there already, so nothing is put around them."""
+    return resolve_tokenizer(TokenizerSettings(tokenizer=name, eos="none"), "reference")
 
 
-def _joined(pieces: pa.Array) -> bytes:
-    _, ends, data = pieces.buffers()
-    return bytes(data[: int(np.frombuffer(ends, np.int32)[len(pieces)])])
+@functools.lru_cache(maxsize=4)
+def shared_decoder(spec: TokenizerSpec, data: bytes) -> Decoder:
+    return Decoder(spec, Encoder(spec, data))
 
 
 def _alphabet() -> dict[str, int]:

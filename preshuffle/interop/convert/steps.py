@@ -24,10 +24,11 @@ from preshuffle.formats import documents
 from preshuffle.formats.hashing import checksum, content_hashes
 from preshuffle.formats.order import keyed, ranges, salt
 from preshuffle.interop.convert.launch import ConvertJob
-from preshuffle.interop.files import FileList, PlannedFile, list_files, publish_files, result_of
+from preshuffle.interop.files import FileList, PlannedFile, list_files, result_of
 from preshuffle.reading.records import RECORD_WEIGHT
 from preshuffle.running.counts import Counts, add_up, only
 from preshuffle.running.exchange import Keyed, Sender
+from preshuffle.running.results import publish_files
 from preshuffle.running.run import GROUP_BYTES, Progress, read_checked
 from preshuffle.running.tasks import ShardsRead, Task, read_tasks, scan_task, shard_checksums
 

@@ -20,7 +20,6 @@ from preshuffle.formats.layout import MANIFEST, token_type
 from preshuffle.formats.megatron import megatron_dtype, write_index
 from preshuffle.interop.export import mds, nanotron
 from preshuffle.interop.export.settings import ExportSettings
-from preshuffle.interop.files import Result, publish_files
 from preshuffle.interop.merge import check_pair, concatenate, concatenate_tokens
 from preshuffle.interop.settings import names_folder, pair_output
 from preshuffle.loading.dataset import Dataset
@@ -29,6 +28,7 @@ from preshuffle.loading.segments import Segments
 from preshuffle.messages import warn
 from preshuffle.running.counts import Counts
 from preshuffle.running.output import Output, refuse_existing
+from preshuffle.running.results import Result, publish_files
 from preshuffle.running.run import Progress, Run, begin
 
 # The formats that do not say where a row ends.

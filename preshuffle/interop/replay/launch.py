@@ -8,7 +8,7 @@ from preshuffle.building import rerun
 from preshuffle.building.job import DatasetRun
 from preshuffle.errors import UsageError
 from preshuffle.formats.layout import layout_warnings
-from preshuffle.formats.manifest import Manifest, OutputFile
+from preshuffle.formats.manifest import Manifest, OutputFile, TokenizerSpec
 from preshuffle.interop.replay.corpus import Corpus, OpenPair, describe, open_pair
 from preshuffle.interop.replay.maps import Maps, compute_maps, find_maps
 from preshuffle.interop.replay.order import (
@@ -23,6 +23,7 @@ from preshuffle.interop.replay.settings import ReplaySettings, TrainingSettings
 from preshuffle.messages import warn
 from preshuffle.reading.shards import Shard
 from preshuffle.running.run import MANY_SENDERS, Run, begin
+from preshuffle.tokenizing.decoder import named_tokenizer
 
 _TOKENS_WORTH_A_PROCESS = 2**22
 # A block's spans grow with the epochs. Beyond this many, blocks shrink to make up for it.
@@ -41,6 +42,11 @@ class Replay(DatasetRun):
     maps: tuple[OutputFile, ...]
     stream: StreamTotals
     block_tokens: int
+    tokenizer: TokenizerSpec | None
+
+    @property
+    def tokenizer_url(self) -> str:
+        return storage.join(self.scratch, "tokenizer")
 
     @property
     def inputs(self) -> tuple[Shard, ...]:
@@ -53,8 +59,9 @@ def launch_replay(settings: ReplaySettings, run: Run) -> Replay | None:
     given = find_maps(settings.index_maps, pair.name, settings) if settings.index_maps else None
     others = (pair.index_file, *(describe(array.url) for array in given or ()))
     inputs = (*pair.corpus.slices, *others)
+    tokenizer, data = named_tokenizer(settings.tokenizer) if settings.tokenizer else (None, b"")
     old, is_built = rerun.find_dataset(
-        run, settings, inputs, lambda old: _difference(old, settings)
+        run, settings, inputs, lambda old: _difference(old, settings, tokenizer)
     )
     if is_built:
         return None
@@ -68,8 +75,10 @@ def launch_replay(settings: ReplaySettings, run: Run) -> Replay | None:
     stream = lay_out(run, order, pair.arrays, settings)
     block_tokens = _block_tokens(run, pair, stream, settings)
     senders = max(stream.partitions, stream.used_tokens // block_tokens)
+    storage.write(storage.join(run.scratch, "tokenizer"), data)
     return run.extended(
         Replay,
+        tokenizer=tokenizer,
         small=run.local and senders < MANY_SENDERS,
         replaces=old.build_id if old else None,
         part_size=settings.part_size,
@@ -92,9 +101,13 @@ def recorded(settings: ReplaySettings) -> dict[str, Any]:
     return values
 
 
-def _difference(old: Manifest, settings: ReplaySettings) -> str | None:
-    if "preshuffled" not in old.settings:
+def _difference(
+    old: Manifest, settings: ReplaySettings, tokenizer: TokenizerSpec | None
+) -> str | None:
+    if not old.is_replay:
         return "holds a dataset that is no replay"
+    if tokenizer and not (old.tokenizer and old.tokenizer.hash == tokenizer.hash):
+        return "was not replayed with this --tokenizer"
     for name, value in recorded(settings).items():
         if (was := old.settings.get(name, value)) != value:
             return f"was built with --{name.replace('_', '-')} {was}, not {value}"

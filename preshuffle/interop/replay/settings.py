@@ -28,6 +28,11 @@ class PlaceSettings(Group):
         "compute them, and write them to idxmaps-npy/.",
         metavar="DIR",
     )
+    tokenizer: str | None = option(
+        None,
+        "The corpus's tokenizer, to store with the rows so that they can be read as text.",
+        metavar="NAME",
+    )
     output: str = borrowed(OutputSettings, "output")
     overwrite: bool = borrowed(OutputSettings, "overwrite")
 

@@ -11,8 +11,9 @@ import xxhash
 from preshuffle import storage
 from preshuffle.arrays import Tokens, column, offsets, with_columns
 from preshuffle.building.assemble import send_spans, send_tokens
-from preshuffle.building.finish import stage_dataset
+from preshuffle.building.finish import describe_input, stage_dataset, stage_tokenizer
 from preshuffle.building.schemas import SPANS
+from preshuffle.errors import UsageError
 from preshuffle.formats.hashing import file_checksum
 from preshuffle.formats.journal import Journal
 from preshuffle.formats.layout import SPLITS, Layout, Split, token_type
@@ -86,15 +87,21 @@ def _highest_id(tokens: Tokens, first: int, file: Shard) -> int:
 
 
 def plan_replay(job: Replay, scans: Iterable[Scan]) -> Iterator[Any]:
-    """The ids that occur choose the dataset's integer type, so that the .bin's does not matter."""
+    """Without a tokenizer, the ids that occur choose the integer type, not the .bin's own."""
     ordered = sorted(scans, key=lambda scan: scan.number)
+    highest, spec = max(scan.highest_id for scan in ordered), job.tokenizer
+    if spec and highest > spec.highest_id:
+        raise UsageError(
+            f"the corpus has the id {highest:,}, and those of {spec.name} end at "
+            f"{spec.highest_id:,}; set --tokenizer to the one that made the corpus"
+        )
     layout = Layout(
         split="train",
         rows=job.stream.rows,
         row_length=job.settings.row_length,
         batch_size=job.settings.batch_size,
         batches_per_chunk=job.settings.batches_per_chunk,
-        highest_id=max(scan.highest_id for scan in ordered),
+        highest_id=spec.highest_id if spec else highest,
     )
     yield Progress("cut", found=layout.rows * layout.row_length)
     yield Progress("assemble", found=layout.batches)
@@ -172,14 +179,15 @@ def _draw_up(job: Replay, reports: Sequence[Any], plan: ReplayPlan) -> Journal:
         left_over=stream.tokens - (stream.rows * job.settings.row_length - stream.shared),
         cut_off=0,
     )
+    files = stage_tokenizer(job, job.tokenizer, job.tokenizer_url) if job.tokenizer else []
     return stage_dataset(
         job,
-        reports,
+        [*reports, *files],
         {plan.layouts["train"]: [0]},
-        zip(job.inputs, plan.checksums, strict=True),
+        map(describe_input, job.inputs, plan.checksums),
         accounts=Accounts(documents=counts.documents, tokens=tokens),
         sources={"": source},
         settings=recorded(job.settings),
-        tokenizer=None,
+        tokenizer=job.tokenizer,
         passed_over=[],
     )

@@ -14,12 +14,13 @@ from preshuffle.arrays import Ints, Tokens, column, gather, offsets, run_starts
 from preshuffle.building import blocks
 from preshuffle.building.blocks import BlockList, NumberedBlock
 from preshuffle.formats.megatron import megatron_dtype, write_index
-from preshuffle.interop.files import FileList, PlannedFile, list_files, publish_files, result_of
+from preshuffle.interop.files import FileList, PlannedFile, list_files, result_of
 from preshuffle.interop.tokenize.launch import TokenizeJob
 from preshuffle.interop.tokenize.segments import load_vocabulary
 from preshuffle.interop.tokenize.sequences import sequence_lengths
 from preshuffle.interop.tokenize.verdicts import Taken, store_verdicts, taken_rows
 from preshuffle.running.counts import Counts, add_up, only
+from preshuffle.running.results import publish_files
 from preshuffle.running.run import Progress
 from preshuffle.running.tasks import read_tasks
 

@@ -109,10 +109,15 @@ def test_find_agrees_with_decoding_every_row(phrase, labelled, ask, tokenizer):
     counts = {at: tokenizer.decode(row, False).count(phrase) for at, row in rows.items()}
     counts = {at: count for at, count in counts.items() if count}
     found = ask("find", labelled, phrase, "--limit", 1000)
+    found["hits"] = [hit for hit in found["hits"] if not hit["cut"]]
     assert {(hit["split"], hit["uid"]): hit["matches"] for hit in found["hits"]} == counts
-    assert (found["rows"], found["matches"]) == (len(counts), sum(counts.values()))
+    assert found["rows"] == len(counts)
     batches = [(split, batch) for split, each in found["batches"].items() for batch in each]
-    assert batches == sorted({(split, uid // 4) for split, uid in counts})
+    holding = {(split, uid // 4) for split, uid in counts}
+    assert (
+        batches == sorted(batches) and 0 <= len(batches) - len(holding & {*batches}) <= found["cut"]
+    )
+    assert holding <= {*batches}
     assert bool(counts) == (phrase != "nowhere")
     for hit in found["hits"]:
         rest = rows[hit["split"], hit["uid"]][hit["position"] :]
@@ -122,7 +127,8 @@ def test_find_agrees_with_decoding_every_row(phrase, labelled, ask, tokenizer):
 def test_find_in_several_processes_with_a_limit(labelled, ask):
     found = ask("find", labelled, "DOC7 ", "--ignore-case", "--limit", 1, "--workers", 2)
     assert [hit["origin"]["id"] for hit in found["hits"]] == ["id7"]
-    assert found == ask("find", labelled, "doc7 ", "--limit", 1) and found["rows"] > 1
+    assert found | {"phrase": "doc7 "} == ask("find", labelled, "doc7 ", "--limit", 1)
+    assert found["rows"] > 1
 
 
 def test_find_allows_for_what_the_tokenizer_changes(bert, tmp_path, settings_for, ask):

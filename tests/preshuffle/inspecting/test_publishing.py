@@ -6,7 +6,6 @@ import pytest
 
 import pipeline
 import preshuffle
-from preshuffle.tokenizing.decoder import dataset_decoder
 from tests.corpus import file_bytes, read_rows
 
 
@@ -38,7 +37,7 @@ def test_every_id_decodes_as_the_library_decodes_it(built, tokenizer):
     ids = np.random.default_rng(0).permutation(manifest.tokenizer.highest_id + 1)
     rows = np.array_split(ids.astype(np.uint16), 5000)
     expected = tokenizer.decode_batch([row.tolist() for row in rows], False)
-    assert dataset_decoder(str(built), manifest).decode_rows(rows) == expected
+    assert preshuffle.Dataset(built).decode(rows) == expected
 
 
 @pytest.mark.parametrize("packing", ["concat", "truncate"])

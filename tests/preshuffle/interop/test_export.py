@@ -14,7 +14,7 @@ from preshuffle import DataError, storage
 from preshuffle.formats.megatron import read_index
 from preshuffle.interop.export import steps
 from preshuffle.interop.export.settings import ExportSettings
-from preshuffle.interop.files import take_result
+from preshuffle.running.results import take_result
 from preshuffle.running.run import end_run, move_files, new_run
 from tests.corpus import file_bytes, read_rows
 from tests.pipeline.test_runners import portable  # noqa: F401

@@ -1,0 +1,1 @@
+"""`preshuffle edit`: a twin of a dataset, which differs from it in chosen rows only."""

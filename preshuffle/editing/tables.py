@@ -1,0 +1,150 @@
+"""The twin's other files: the base's with the removed documents marked, and the new tables."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from preshuffle import storage
+from preshuffle.arrays import column, slices_by_weight, with_columns
+from preshuffle.editing.launch import EditJob
+from preshuffle.editing.parts import Changes
+from preshuffle.editing.removing import Added, Plan, as_added
+from preshuffle.formats import layout as names
+from preshuffle.formats import provenance
+from preshuffle.formats.hashing import checksum
+from preshuffle.formats.manifest import OutputFile
+from preshuffle.formats.provenance import CONTROL, EDITED_OUT, INSERTIONS_SCHEMA
+from preshuffle.running.datasets import stage, stage_table, staged
+
+INSERTED, FILL = "inserted", "fill"
+_COPIED = (
+    names.DOCUMENTS_FOLDER,
+    names.SKETCHES_FOLDER,
+    names.INSERTIONS_FOLDER,
+    names.TOKENIZER_FOLDER,
+)
+_TEXT_BYTES_AT_ONCE = 2**25
+
+
+class Looked(NamedTuple):
+    """What a file of documents tells: the tokens displaced by source, and the texts it has."""
+
+    displaced: Counter[str]
+    held: set[int]
+
+
+def add_changes(job: EditJob, reports: Iterable[Changes]) -> Iterator[Changes]:
+    every = Changes()
+    for each in reports:
+        every.add(each)
+    yield every
+
+
+def list_files(job: EditJob, _: Changes) -> list[OutputFile]:
+    return [file for name in _COPIED for file in job.request.base.manifest.files_in(name)]
+
+
+def copy_file(job: EditJob, file: OutputFile, plan: Plan, changes: Changes) -> Iterator[Any]:
+    root = job.request.base.root
+    if file.path.startswith(f"{names.DOCUMENTS_FOLDER}/"):
+        parquet = provenance.open_table(root, file)
+        table = pa.concat_tables(map(parquet.group, range(parquet.num_row_groups)))
+        yield _look_up(job, table, changes)
+        if (gone := np.isin(column(table, "document"), list(plan.matches.gone))).any():
+            marks = {"dropped": EDITED_OUT, "split": None}
+            marked = {name: pc.if_else(gone, mark, table[name]) for name, mark in marks.items()}
+            yield stage_table(job, file.path, table.schema, with_columns(table, **marked))
+            return
+    with stage(job, file.path) as copy, storage.open_read(storage.join(root, file.path)) as source:
+        shutil.copyfileobj(source, copy, 2**22)
+        if copy.checksum != file.checksum:
+            raise provenance.damaged_table(root, file.path, "it does not match its checksum")
+    yield file
+
+
+def _look_up(job: EditJob, documents: pa.Table, changes: Changes) -> Looked:
+    displaced = Counter[str]()
+    hit = documents.filter(np.isin(column(documents, "document"), list(changes.displaced)))
+    for document, source in zip(
+        hit["document"].to_pylist(), hit["source"].to_pylist(), strict=True
+    ):
+        displaced[source] += changes.displaced[document]
+    hashes = [checksum(each.text.entry.text.encode()) for each in job.request.insertions]
+    highs = pa.array([int(digest[:16], 16) for digest in hashes], pa.uint64())
+    same = documents.filter(
+        pc.and_(pc.is_in(documents["hash_high"], highs), pc.is_valid(documents["split"]))
+    )
+    kept = {f"{row['hash_high']:016x}{row['hash_low']:016x}" for row in same.to_pylist()}
+    return Looked(displaced, {number for number, digest in enumerate(hashes) if digest in kept})
+
+
+def new_documents(job: EditJob, plan: Plan) -> dict[int, tuple[str, Added, bool]]:
+    """Returns the source of each document that the edit adds, its facts, and whether it is kept."""
+    request = job.request
+    every = [(INSERTED, as_added(i.text, "train"), i.copies > 0) for i in request.insertions]
+    every += [(FILL, each, True) for each in plan.added]
+    return dict(enumerate(every, request.base.manifest.accounts.documents.listed))
+
+
+def stage_new_tables(job: EditJob, plan: Plan, changes: Changes) -> Iterator[OutputFile]:
+    manifest = job.request.base.manifest
+
+    def next_path(folder: str) -> str:
+        numbers = (
+            int(f.path[len(folder) + 1 :].partition(".")[0]) for f in manifest.files_in(folder)
+        )
+        return provenance.table_path(folder, max(numbers, default=-1) + 1)
+
+    rows = [
+        {
+            **added._asdict(),
+            "document": number,
+            "source": source,
+            "hash_high": int(added.hash[:16], 16),
+            "hash_low": int(added.hash[16:], 16),
+            "split": added.split if kept else None,
+            "dropped": None if kept else CONTROL,
+        }
+        for number, (source, added, kept) in new_documents(job, plan).items()
+    ]
+    schema = provenance.MATCHED_SCHEMA if manifest.lists_duplicates else provenance.DOCUMENTS_SCHEMA
+    if rows:
+        table = pa.Table.from_pylist(rows, schema)
+        yield stage_table(job, next_path(names.DOCUMENTS_FOLDER), schema, table)
+    if job.request.insertions:
+        path = next_path(names.INSERTIONS_FOLDER)
+        with stage(job, path) as file, provenance.table_writer(file, INSERTIONS_SCHEMA) as add:
+            for table in _insertions(job, changes):
+                add(table)
+        yield staged(path, file)
+
+
+def _insertions(job: EditJob, changes: Changes) -> Iterator[pa.Table]:
+    """Yields a row for each copy, by text, and one with nulls for each control."""
+    request = job.request
+    texts = [each.text for each in request.insertions]
+    controls = [(-1, n, 0) for n, each in enumerate(request.insertions) if not each.copies]
+    copies = np.vstack([request.copies, np.array(controls, np.int64).reshape(-1, 3)])
+    uid, number, copy = copies[np.lexsort(copies.T[:0:-1])].T
+    placed = np.array([changes.placed.get(each, (0, 0)) for each in uid.tolist()])
+    of_copy = {"copy": copy, "batch_idx": request.base.layout.batch_of(uid), "uid": uid}
+    of_copy |= {"position": placed[:, 0], "displaced": placed[:, 1]}
+    of_text = pa.table(
+        {
+            "document": request.base.manifest.accounts.documents.listed + np.arange(len(texts)),
+            "id": pa.array([text.id for text in texts], pa.string()),
+            "text": [text.entry.text for text in texts],
+            "copies": [each.copies for each in request.insertions],
+            "length": [len(text.tokens) for text in texts],
+            "in_base": [n in changes.held for n in range(len(texts))],
+        }
+    )
+    sizes = pc.binary_length(of_text["text"]).to_numpy()[number]
+    for some in slices_by_weight(sizes, _TEXT_BYTES_AT_ONCE):
+        own = {name: pa.array(each[some], mask=uid[some] < 0) for name, each in of_copy.items()}
+        yield with_columns(of_text.take(number[some]), **own)

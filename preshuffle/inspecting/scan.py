@@ -1,0 +1,294 @@
+"""The two steps of a search. One counts within rows, and one where a document goes on in another.
+
+The first sends the *edges* of rows, the tokens next to a cut, to the partition of their document.
+The second joins each left edge to its right one. What the whole holds, less what its halves do, is
+what the first step missed because of the cut, or counted twice because the rows overlap.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from preshuffle.arrays import (
+    Ints,
+    Tokens,
+    as_lists,
+    column,
+    expand,
+    from_lists,
+    gather,
+    offsets,
+    run_starts,
+    slices_by_weight,
+)
+from preshuffle.errors import DataError
+from preshuffle.formats.layout import SPLITS, Split
+from preshuffle.inspecting.matching import Matcher, Matches, Query
+from preshuffle.inspecting.opening import StoredTokenizer
+from preshuffle.inspecting.sweep import BatchRange
+from preshuffle.inspecting.tables import Document
+from preshuffle.loading.rows import Rows
+from preshuffle.running.exchange import Keyed, Sender
+from preshuffle.running.references import Reference, resolved
+from preshuffle.running.run import Progress, Run
+from preshuffle.tokenizing.decoder import Spelled
+
+_TOKENS_AT_ONCE = 2**19
+# Few tokens have more.
+_TOKEN_BYTES = 64
+# What the two edges of a cut agree on: the first token of the right one, and its column if it
+# begins the document among the tokens that the rows share.
+_CUT = ("section", "document", "epoch", "offset", "gap")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search(Run):
+    """A prepared search. `hits` is how many rows to describe."""
+
+    query: Reference
+    ranges: Reference
+    tokenizer: StoredTokenizer
+    partitions: int
+    hits: int
+
+
+class Hit(msgspec.Struct, kw_only=True):
+    """A row that holds the phrase. All but `matches` describe its first match.
+
+    One that is `cut` begins in this row, and `goes_on_in` the row of that uid.
+    """
+
+    split: Split
+    batch_idx: int
+    uid: int
+    matches: int
+    position: int
+    excerpt: str
+    origin: Document | None = None
+    cut: bool = False
+    goes_on_in: int | None = None
+
+
+class Tally(NamedTuple):
+    """`counts` has a row for each phrase, split and batch: those, then three figures.
+
+    They are the matches, how many of them are cut, and the rows that hold one whole.
+    """
+
+    counts: Ints
+    hits: list[Hit]
+
+
+def add_tallies(tallies: Iterable[Tally], hits: int) -> Tally:
+    tables, found = [np.zeros((0, 6), np.int64)], list[Hit]()
+    for tally in tallies:
+        tables.append(tally.counts)
+        found = sorted([*found, *tally.hits], key=lambda h: (h.split, h.uid, h.cut, h.position))
+        del found[hits:]
+    table = np.concatenate(tables)
+    table = table[np.lexsort(table[:, 2::-1].T)]
+    starts = run_starts(*table[:, :3].T)[:-1]
+    if len(table):
+        table = np.hstack([table[starts, :3], np.add.reduceat(table[:, 3:], starts)])
+    return Tally(table[table[:, 3:].any(axis=1)], found)
+
+
+@functools.lru_cache(maxsize=1)
+def _matcher(query: Reference, tokenizer: StoredTokenizer) -> Matcher:
+    return Matcher(resolved(query), tokenizer.decoder())
+
+
+def list_ranges(job: Search, _: bytes) -> list[Any]:
+    ranges = resolved(job.ranges)
+    return [Progress("search", found=sum(len(r.batches) for r in ranges)), *range(len(ranges))]
+
+
+def scan_range(job: Search, number: int) -> Iterator[Any]:
+    ranges, matcher = resolved(job.ranges), _matcher(job.query, job.tokenizer)
+    part: BatchRange = ranges[number]
+    spans, uids, tallies, edges = part.spans(), part.layout.uids(part.batches), list[Tally](), []
+    for first in uids[:: (step := max(1, _TOKENS_AT_ONCE // part.layout.row_length))]:
+        rows = part.rows(first, min(first + step, uids.stop))
+        spelled, starts = matcher.decoder.spell(rows.tokens), offsets(rows.lengths)
+        some, documents = None, starts
+        if spans is not None:
+            some = spans[slice(*np.searchsorted(column(spans, "uid"), [first, first + len(rows)]))]
+            documents = offsets(column(some, "length"))
+            if documents[-1] != starts[-1]:
+                raise DataError(f"the spans of {part.reader.name} do not fit its rows; verify it")
+        matches = matcher.find(rows.tokens, spelled, starts, documents)
+        wanted = job.hits - sum(len(each.hits) for each in tallies)
+        tallies.append(_count_rows(matcher, part, first, rows, matches, wanted))
+        if some is not None and part.cuts_documents:
+            edges.append(_edges(matcher.query, part, first, rows, some, spelled, matches))
+    if edges:
+        table = pa.concat_tables(edges).combine_chunks()
+        yield Keyed(table, column(table, "document") % job.partitions, Sender(number, len(ranges)))
+    yield from (add_tallies(tallies, job.hits), Progress("search", done=len(part.batches)))
+
+
+def _count_rows(
+    matcher: Matcher, part: BatchRange, first_uid: int, rows: Rows, matches: Matches, hits: int
+) -> Tally:
+    layout, starts = part.layout, offsets(rows.lengths)
+    counted = np.flatnonzero(matches.found.counted)
+    phrases, held = (
+        matches.found.phrase[counted],
+        starts.searchsorted(matches.first[counted], "right") - 1,
+    )
+    bounds = run_starts(phrases, held)
+    phrases, held, counts = phrases[bounds[:-1]], held[bounds[:-1]], np.diff(bounds)
+    found = []
+    for row, n, count in zip(
+        held[:hits].tolist(), counted[bounds[:-1]], counts.tolist(), strict=False
+    ):
+        position, excerpt = matcher.describe(
+            rows.tokens, slice(*starts[row:][:2].tolist()), matches, n
+        )
+        uid = first_uid + row
+        place: dict[str, Any] = {
+            "split": layout.split,
+            "batch_idx": layout.batch_of(uid),
+            "uid": uid,
+        }
+        found.append(Hit(**place, matches=count, position=position, excerpt=excerpt))
+    figures = phrases, SPLITS.index(layout.split), layout.batch_of(first_uid + held), counts, 0, 1
+    return add_tallies([Tally(np.column_stack(np.broadcast_arrays(*figures)), found)], hits)
+
+
+def _edges(
+    query: Query,
+    part: BatchRange,
+    first_uid: int,
+    rows: Rows,
+    spans: pa.Table,
+    spelled: Spelled,
+    matches: Matches,
+) -> pa.Table:
+    """Returns the ends of the spans that may go on in another row, then the starts."""
+    position, length, offset, uid = (
+        column(spans, name).astype(np.int64) for name in ("position", "length", "offset", "uid")
+    )
+    starts, overlap = offsets(length)[:-1], part.overlap
+    # From its column `stride` on, a row is shared with the next.
+    stride = rows.lengths[uid - first_uid] - overlap
+    own = np.clip(stride - position, 0, length)
+    left = np.flatnonzero(position + length >= stride + (overlap > 0))
+    right = np.flatnonzero((position < overlap) | (offset > 0))
+    begin = spelled.back(starts[left] + own[left], query.reach)
+    end = spelled.on(starts[right] + np.minimum(overlap, length[right]), query.reach)
+    # Where matches overlap each other next to a cut, which of them count depends on all before.
+    found, near = matches.found, query.reach + _TOKEN_BYTES * overlap
+    tangled = ~found.counted & ((found.start < near) | (matches.size - found.end < near))
+    whole = np.isin(uid, uid[starts.searchsorted(matches.first[tangled], "right") - 1])
+    begin = np.where(whole[left], starts[left], np.maximum(begin, starts[left]))
+    end = np.minimum(np.where(whole[right], len(rows.tokens), end), (starts + length)[right])
+    both, first = np.append(left, right), np.append(begin, starts[right])
+    sizes = np.append((starts + length)[left], end) - first
+    gap = np.where((position < overlap) & (offset == 0), position, 0)
+    return pa.table(
+        {
+            "section": np.full(len(both), part.section, np.int16),
+            "document": spans["document"].take(both),
+            "epoch": spans["epoch"].take(both),
+            "offset": np.append((offset + own)[left], offset[right]),
+            "gap": np.append(np.maximum(position - stride, 0)[left], gap[right]).astype(np.int32),
+            "is_right": np.arange(len(both)) >= len(left),
+            "uid": uid[both],
+            "position": (position[both] + first - starts[both]).astype(np.int32),
+            "shared": (length - own)[both].astype(np.int32),
+            "tokens": as_lists(gather(rows.tokens, first, sizes), sizes),
+        }
+    )
+
+
+def join_edges(job: Search, _: int, edges: pa.Table) -> Iterator[Tally]:
+    layouts = {part.section: part.layout for part in resolved(job.ranges)}
+    matcher, (tokens, lengths) = _matcher(job.query, job.tokenizer), from_lists(edges["tokens"])
+    starts, (left, right), tallies = offsets(lengths)[:-1], _pairs(edges), list[Tally]()
+    section, uid, position, shared = (
+        column(edges, n) for n in ("section", "uid", "position", "shared")
+    )
+    batch, split = np.zeros((2, len(edges)), np.int64)
+    for number, layout in layouts.items():
+        batch[section == number] = layout.batch_of(uid[section == number])
+        split[section == number] = SPLITS.index(layout.split)
+    for some in slices_by_weight(lengths[left] + lengths[right], _TOKENS_AT_ONCE):
+        a, b = left[some], right[some]
+        common = np.minimum(shared[a], lengths[b])
+        halves = np.column_stack([lengths[a], lengths[b] - common])
+        joined = gather(
+            tokens, np.column_stack([starts[a], starts[b] + common]).ravel(), halves.ravel()
+        )
+        pairs, matches = matcher.find_apart(joined, halves.sum(axis=1))
+        changes = [_changes(pairs, matches, 1, 1)]
+        for edge, sizes, signs in (
+            (a, lengths[a], (-1, -1)),
+            (b, lengths[b], (-1, -1)),
+            (b, common, (0, 1)),
+        ):
+            found = matcher.find_apart(gather(tokens, starts[edge], sizes), sizes)
+            changes.append(_changes(*found, *signs))
+        phrase, _, pair, count, cut, _ = add_tallies(changes, 0).counts.T
+        cut, hits = np.maximum(cut, 0), []
+        for n in pair[cut > 0][: job.hits - sum(len(each.hits) for each in tallies)].tolist():
+            within = slice(*offsets(halves.sum(axis=1))[n:][:2].tolist())
+            token, excerpt = _first_cut(matcher, joined, within, lengths[a[n]], matches, pairs == n)
+            hits.append(
+                Hit(
+                    split=SPLITS[split[a[n]]],
+                    batch_idx=int(batch[a[n]]),
+                    uid=int(uid[a[n]]),
+                    matches=int(cut[pair == n].sum()),
+                    position=int(position[a[n]]) + min(token, int(lengths[a[n]]) - 1),
+                    excerpt=excerpt,
+                    cut=True,
+                    goes_on_in=int(uid[b[n]]),
+                )
+            )
+        # A model has seen a passage once it has seen both halves.
+        later = np.maximum(batch[a], batch[b])[pair]
+        tallies.append(
+            Tally(np.column_stack([phrase, split[a][pair], later, count, cut, 0 * cut]), hits)
+        )
+    yield add_tallies(tallies, job.hits)
+
+
+def _pairs(edges: pa.Table) -> tuple[Ints, Ints]:
+    """Returns left edges, in the order of their rows, and the right edge of each.
+
+    Passes of a document that are cut at the same token pair off in the order of their rows.
+    """
+    keys, uids = [column(edges, name) for name in (*_CUT, "is_right")], column(edges, "uid")
+    order = np.lexsort([uids, *keys[::-1]])
+    starts = run_starts(*(key[order] for key in keys[:-1]))
+    rights = np.diff(offsets(keys[-1][order])[starts])
+    lefts = np.diff(starts) - rights
+    cut, rank = expand(np.minimum(lefts, rights))
+    left, right = order[starts[cut] + rank], order[starts[cut] + lefts[cut] + rank]
+    by_row = np.lexsort([column(edges, "position")[left], uids[left], keys[0][left]])
+    return left[by_row], right[by_row]
+
+
+def _changes(pairs: Ints, matches: Matches, count: int, cut: int) -> Tally:
+    """Counts by pair in place of batch."""
+    counted = matches.found.counted
+    figures = matches.found.phrase[counted], 0, pairs[counted], count, cut, 0
+    return Tally(np.column_stack(np.broadcast_arrays(*figures)), [])
+
+
+def _first_cut(
+    matcher: Matcher, joined: Tokens, within: slice, left: int, matches: Matches, of_pair: Any
+) -> tuple[int, str]:
+    """Describes the first match that goes on past the `left` tokens."""
+    rows = np.flatnonzero(of_pair & matches.found.counted)
+    first = int(matches.first[rows[-1]])
+    piece = joined[first : within.start + left]
+    size = matcher.decoder.spell(piece).pieces(np.array([0, len(piece)]))[1][-1]
+    beyond = rows[(matches.first[rows] == first) & (matches.found.end[rows] > size)]
+    return matcher.describe(joined, within, matches, int(beyond[0] if len(beyond) else rows[-1]))

@@ -1,0 +1,81 @@
+"""Reads a list that a user has written: phrases to find, texts to insert, documents to remove."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from preshuffle import storage
+from preshuffle.errors import DataError, PreshuffleError
+from preshuffle.messages import error_at
+from preshuffle.reading import names
+from preshuffle.reading.reader import ShardReader
+from preshuffle.reading.settings import InputSettings, ReadSettings
+from preshuffle.reading.shards import Shard, find_shards
+
+# The reader's remedies name the flags of a build.
+_REMEDIES = {
+    r"set --input-format.*": "name it .jsonl, .json, .parquet, .arrow, .csv, .tsv or .txt",
+    r"set --encoding.*": "convert it to UTF-8",
+    r"set --text-field.*": 'give each record a "text"',
+    r",? or set --(on-bad-record|csv-quotes).*": "",
+}
+_PLAIN = ReadSettings()
+
+
+class Entry(NamedTuple):
+    """A record. Its `text` may be empty, and its `fields` hold None for what it lacks."""
+
+    file: str
+    line: int
+    text: str
+    fields: dict[str, Any]
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def error(self, problem: str) -> DataError:
+        return error_at(self.file, self.line, problem)
+
+
+def list_files(flag: str, path: str) -> list[Shard]:
+    url = storage.absolute(path)
+    unnamed = storage.is_local(url) and os.path.isfile(url) and not names.known_format(url, _PLAIN)
+    read = ReadSettings(input_format="text") if unnamed else _PLAIN
+    with _explained(flag):
+        return find_shards(InputSettings(input=(path,)), read).shards
+
+
+def read_list(
+    flag: str, shards: list[Shard], fields: tuple[str, ...] = (), *, boundary: Any = "line"
+) -> Iterator[Entry]:
+    """Reads any format that a build does. Plain text has an entry on each line."""
+    for shard in shards:
+        kind: Any = "auto" if names.known_format(shard.url, _PLAIN) else "text"
+        read = ReadSettings(input_format=kind, doc_boundary=boundary)
+        with _explained(flag):
+            for piece in ShardReader(shard, read, fields, needs_text=False):
+                records = piece.parse()
+                for number, (line, text) in enumerate(
+                    zip(records.lines, records.texts, strict=True)
+                ):
+                    found = {name: _given(records.fields[name][number]) for name in fields}
+                    yield Entry(piece.name, line, text, found)
+
+
+def _given(value: Any) -> Any:
+    """A spreadsheet leaves a cell empty, and pandas writes NaN."""
+    return None if value == "" or value != value else value
+
+
+@contextlib.contextmanager
+def _explained(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except PreshuffleError as error:
+        message = str(error)
+        for theirs, ours in (_REMEDIES | {r"--input\b": flag}).items():
+            message = re.sub(theirs, ours, message)
+        raise type(error)(message) from error
