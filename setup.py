@@ -20,7 +20,6 @@ setup(
     package_data={"": ["py.typed", "*.html"]},
     entry_points={"console_scripts": ["preshuffle = pipeline.cli:console_script"]},
     install_requires=[
-        "ahocorasick-rs>=1",
         # The runners use Beam's private names, so a new release must pass the tests first.
         "apache-beam>=2.77,<2.79",
         "backports.zstd>=1; python_version < '3.14'",
@@ -30,6 +29,7 @@ setup(
         "gigatoken>=0.10,<0.11",
         "google-cloud-storage>=2.18",
         "huggingface-hub>=1",
+        "hyperscan>=0.9",
         "jinja2>=3.1",
         "loky>=3.5,<4",
         "msgspec>=0.19",

@@ -9,7 +9,7 @@ from pipeline import stages
 from pipeline.runners import Places, Runner, choose_runner, import_beam
 from preshuffle import storage
 from preshuffle.building.job import Job, TokenJob
-from preshuffle.building.launch import launch_build, require_input
+from preshuffle.building.launch import find_listing, launch_build, require_input
 from preshuffle.building.settings import Settings
 from preshuffle.building.tokenize import tokenize_task
 from preshuffle.errors import UsageError, plain_errors
@@ -64,8 +64,11 @@ def stage_commands(run: stages.Run) -> Iterator[Command[Job]]:
     whole = DatasetOutput.at(run.output)
     if storage.exists(storage.join(whole.folder, MANIFEST)):
         raise UsageError(f"{run.output} is a dataset; give the stages another --output")
+    # A mistake in the last stage must not wait for all the others.
     for settings in run.stages:
-        require_input(settings)
+        with stages.naming(settings), plain_errors(settings):
+            require_input(settings)
+            find_listing(settings, new_run(whole, settings.work_dir).own_folders)
     for settings in run.stages:
         yield build_command(
             dataclasses.replace(settings, work_dir=settings.work_dir or whole.hidden)
@@ -151,6 +154,8 @@ def _hosting(
                 size = sum(task.size for task in tasks.tasks)
                 listener(Progress("tokenize" if isinstance(job, TokenJob) else "read", found=size))
                 pool.begin(Call(job, first_step), _divided(job, pool, tasks))
+            else:
+                pool.warm_up(job)
         yield
 
 

@@ -14,10 +14,11 @@ from preshuffle.building.launch import TokenInputs, find_inputs, new_build, requ
 from preshuffle.building.settings import Settings
 from preshuffle.errors import DataError
 from preshuffle.formats.documents import count_dropped
-from preshuffle.formats.stages import end_of
+from preshuffle.formats.stages import end_of, up_to
 from preshuffle.messages import amount, counted
 from preshuffle.planning import packing
 from preshuffle.planning.schedule import MOST_EPOCHS
+from preshuffle.reading.shards import Shard
 from preshuffle.running.datasets import DatasetOutput
 from preshuffle.running.run import Run, new_run
 from preshuffle.tokenizing.encoder import load_encoder
@@ -26,8 +27,13 @@ from preshuffle.tokenizing.encoder import load_encoder
 def preview(stages: list[Settings]) -> Iterator[tuple[list[tuple[str, str]], str]]:
     """Yields, for each stage, labelled estimates and the text of a row made from the sample."""
     ancestors, samples = find_ancestors(stages[0]), dict[object, Sample]()
-    usage, step = Usage.of(ancestors), end_of(ancestors)[0]
+    step, planned = end_of(ancestors)[0], list[tuple[int, Forecast, list[Shard]]]()
     for settings in stages:
+        step = settings.from_step or step
+        usage = Usage.of(up_to(ancestors, min([step, *(first for first, _, _ in planned)])))
+        for rank, (first, earlier, read) in enumerate(planned):
+            stop = min([step, *(later for later, _, _ in planned[rank + 1 :])])
+            usage = usage.after(earlier, read, stop - first) if stop > first else usage
         require_input(settings)
         run = new_run(DatasetOutput.at(settings.output or "."), settings.work_dir)
         inputs = find_inputs(settings, run.own_folders, ancestors)
@@ -41,13 +47,14 @@ def preview(stages: list[Settings]) -> Iterator[tuple[list[tuple[str, str]], str
                     f"the sample kept no document ({_dropped(sample) or 'it is empty'})"
                 )
             row = load_encoder(job.tokenizer, job.tokenizer_url).decode(_first_row(sample, job))
-        expected, step = forecast(sample, job, shards, usage), settings.from_step or step
+        expected = forecast(sample, job, shards, usage)
         facts = _facts(inputs, sample, job, expected)
         if settings.is_stage:
             steps = f"steps {step:,} to {step + expected.batches:,}"
             facts.insert(0, ("stage", f"{settings.stage or settings.output}: {steps}"))
         yield facts, row
-        usage, step = usage.after(expected, shards), step + expected.batches
+        planned.append((step, expected, shards))
+        step += expected.batches
 
 
 def _dropped(sample: Sample) -> str:

@@ -67,6 +67,8 @@ def _stage_facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "stage", f"steps {steps.start:,} to {steps.stop:,} of the run{after}"
     if manifest.settings.get("validation_fraction") and "validation" not in manifest.splits:
         yield "note", "too little is held out for a row; any earlier stage's validation rows serve"
+    if stage and stage.parent and "validation" in manifest.splits:
+        yield "note", "the run is now evaluated on this stage's validation rows, not its parent's"
     listed = {name for each in manifest.splits.values() for name in each.source_uids}
     if listed and (lacking := sorted(manifest.sources.keys() - listed)):
         yield "note", f"too little is held out for a validation row of {_some(lacking)}"

@@ -112,6 +112,7 @@ GENERATED = {
             "docs/extending.md",
             "docs/training.md",
             "docs/stages.md",
+            "docs/experiments.md",
         )
     },
     "templates/dataflow/metadata.json": template_metadata,

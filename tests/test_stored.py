@@ -42,3 +42,20 @@ def test_version_2_goes_on_from_version_1(cli):
         [[1, 2, 10, 11], [9, 5, 6, 1], [2, 8, 9, 10]],
     ]
     assert "first seen by checkpoint 4" in cli("trace", stage, "--id", "e2")[1]
+
+
+def test_version_3_is_a_twin_of_a_dataset_without_near_duplicates(cli):
+    twin = V1.with_name("v3")
+    assert preshuffle.verify(twin).content_hash == "5f0e9c72892a092f28e0d98ad6e749d2"
+    dataset = preshuffle.Dataset(twin)
+    assert [row.tolist() for row in dataset] == [
+        [5, 5, 1, 4, 6, 7],
+        [2, 8, 4],
+        [5, 5, 1, 11, 9, 1],
+        [8, 10, 7, 3, 5, 11],
+        [11, 9, 1, 2, 8, 4],
+        [4, 6, 7, 2, 8, 9],
+    ]
+    assert "dropped as near_duplicate of c.jsonl:1" in cli("trace", twin, "--id", "f1")[1]
+    assert "dropped as edited_out" in cli("trace", twin, "--id", "f3")[1]
+    assert [found.count for found in preshuffle.find(twin, ["mill mill", "a a a"])] == [2, 0]

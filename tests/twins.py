@@ -40,18 +40,11 @@ def document_tokens(dataset, tokenizer, texts):
 def assert_tables_are_true(dataset, tokenizer, texts):
     manifest, tokens = preshuffle.verify(dataset), document_tokens(dataset, tokenizer, [*texts, ""])
     documents = {row["document"]: row for row in table(dataset, "documents")}
-    rebuilt, written, suffix = defaultdict(list), Counter(), list(manifest.tokenizer.suffix)
+    rebuilt, written = defaultdict(list), Counter()
     for span in table(dataset, "spans"):
         row, document = rebuilt[span["split"], span["uid"]], documents[span["document"]]
         assert (span["position"], span["split"]) == (len(row), document["split"])
         own = tokens[span["document"]]
-        if manifest.settings["packing"] == "truncate":
-            own = (
-                own[: -len(suffix)][: manifest.splits["train"].layout.row_length - len(suffix)]
-                + suffix
-                if document["source"] != "fill"
-                else own
-            )
         row += own[-1:] if not document["file"] else own[span["offset"] :][: span["length"]]
         written[document["source"]] += span["length"] * (span["split"] == "train")
     assert rebuilt == rows_of(dataset)

@@ -12,6 +12,7 @@ from pipeline.commands.shared import (
     print_line,
     write_dataset,
 )
+from pipeline.stages import naming
 from preshuffle.building.settings import Settings
 from preshuffle.errors import UsageError
 from preshuffle.interop.replay.settings import ReplaySettings
@@ -43,7 +44,9 @@ def build(parser: flags.Parser, arguments: Sequence[str]) -> None:
         write_dataset(build_command(asked), beam_args)
         return
     for command in stage_commands(asked):
-        if not write_dataset(command, beam_args):
+        with naming(command.settings):
+            is_there = write_dataset(command, beam_args)
+        if not is_there:
             raise UsageError(
                 "`stages` run one after another, so they cannot be written down as one job; launch "
                 "each with --stage, --after and the same --work-dir"

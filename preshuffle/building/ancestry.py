@@ -1,11 +1,12 @@
 """Checks, at launch, the run that a stage goes on from."""
 
 import os
+import re
 from collections.abc import Iterator
 
 from preshuffle import storage
 from preshuffle.building.settings import Settings
-from preshuffle.errors import UsageError
+from preshuffle.errors import DataError, UsageError
 from preshuffle.formats.hashing import checksum
 from preshuffle.formats.layout import DOCUMENTS_FOLDER, MANIFEST
 from preshuffle.formats.manifest import (
@@ -36,9 +37,13 @@ def find_ancestors(settings: Settings) -> list[Stage]:
     root, shown = storage.absolute(settings.after), storage.shown(settings.after)
     if (manifest := find_manifest(root)) is None:
         raise UsageError(
-            f"--after {shown} has no {MANIFEST}; name a finished dataset as the parent"
+            f"--after {shown} has no {MANIFEST}; name a finished dataset, such as a last stage"
         )
-    stages = find_stages(root, manifest)
+    try:
+        stages = find_stages(root, manifest)
+    except DataError as error:
+        # A build has no --parent, which the other commands offer as a remedy.
+        raise DataError(re.sub(", or name [^;]* with --parent.*", "", str(error))) from None
     if len(stages) == MOST_STAGES:
         raise UsageError(f"--after {shown} is stage {MOST_STAGES:,} of its run, which is the limit")
     if not (manifest.tokenizer and manifest.has(DOCUMENTS_FOLDER)):

@@ -180,8 +180,10 @@ class Usage:
         }
         return cls(shards, passes)
 
-    def after(self, expected: Forecast, shards: Sequence[Shard]) -> "Usage":
-        passes = {n: expected.earlier[n] + each for n, each in expected.passes.items()}
+    def after(self, expected: Forecast, shards: Sequence[Shard], batches: int) -> "Usage":
+        """Adds the first `batches` of a stage."""
+        share = min(1, batches / max(expected.batches, 1))
+        passes = {n: expected.earlier[n] + share * each for n, each in expected.passes.items()}
         return Usage(self.shards | {(s.name, s.size) for s in shards}, self.passes | passes)
 
     def ring(self, name: str, ring: Ring, shards: Sequence[Shard]) -> SeenRing:

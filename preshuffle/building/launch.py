@@ -104,14 +104,19 @@ def require_input(settings: Settings) -> None:
         raise UsageError("--input is required: name a file, a folder, a glob or a URL")
 
 
-def find_inputs(settings: Settings, exclude: list[str], ancestors: list[Stage]) -> TokenInputs:
+def find_listing(settings: Settings, exclude: list[str]) -> Listing:
     """Without `settings.input`, the documents are to come from the caller's own graph."""
-    listing = (
-        find_shards(settings, settings, exclude=exclude) if settings.input else Listing([], [])
-    )
+    if not settings.input:
+        return Listing([], [])
+    listing = find_shards(settings, settings, exclude=exclude)
     if listing.shards and settings.source_field is None:
         check_names({shard.source for shard in listing.shards}, settings)
     refuse_text_settings(settings, listing.shards)
+    return listing
+
+
+def find_inputs(settings: Settings, exclude: list[str], ancestors: list[Stage]) -> TokenInputs:
+    listing = find_listing(settings, exclude)
     truncates = settings.packing == "truncate"
     tokenizer, tokenizer_file = resolve_tokenizer(
         settings, settings.tokenizer_engine, own_special_tokens=truncates

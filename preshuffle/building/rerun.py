@@ -100,7 +100,9 @@ def difference(
         was = old.settings.get(name, defaults[name])
         if _meaning(name, was, settings) != _meaning(name, asked[name], settings):
             return f"was built with --{name.replace('_', '-')} {was}, not {asked[name]}"
-    most = math.inf if settings.max_passes is None else settings.max_passes + 0.001
+    # The build checked the quotas, which whole documents and batches can overshoot a little.
+    lowered = settings.max_passes not in (None, old.settings.get("max_passes"))
+    most = (settings.max_passes or 0) + 0.001 if lowered else math.inf
     for name, source in old.sources.items():
         if source.written and source.earlier_passes + source.passes > most:
             return f"goes through source {name!r} more often than --max-passes"

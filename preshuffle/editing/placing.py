@@ -1,6 +1,6 @@
 """Chooses a row for each copy of each inserted text. docs/format.md spells the rule out."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -21,8 +21,10 @@ def place_copies(
     """
     wanted = defaultdict[range, list[tuple[int, range]]](list)
     for number, insertion in enumerate(insertions):
-        first = 0
+        first, counts = 0, Counter[range]()
         for window, count in insertion.windows:
+            counts[window] += count
+        for window, count in counts.items():
             wanted[window].append((number, range(first, first := first + count)))
     used, placed = set(taken), []
     for window in sorted(wanted, key=lambda each: (len(each), each.start)):
@@ -49,6 +51,6 @@ def _too_few(window: range, uids: range, copies: range, rows: Sequence[object]) 
     place = place if len(window) > 1 else f"batch {window.start} has"
     left = f", of which other copies leave {len(rows):,}" if len(rows) < len(uids) else ""
     return (
-        f"{counted(len(copies), 'copy needs', 'copies need')} a row each, and {place} "
-        f"{counted(len(uids), 'row')}{left}; widen the window or lower the copies"
+        f"each copy needs a row of its own, and for {counted(len(copies), 'copy', 'copies')} "
+        f"{place} {counted(len(uids), 'row')}{left}; widen the window or lower the copies"
     )

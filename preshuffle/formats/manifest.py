@@ -1,9 +1,11 @@
 """manifest.json: what a dataset was made from, what it holds, and the accounts in between."""
 
 import codecs
+import glob
 import itertools
 import json
 import operator
+import os
 import re
 from collections.abc import Iterable, Iterator
 from importlib import metadata
@@ -27,6 +29,7 @@ from preshuffle.formats.metadata import (
     convert_checked,
     with_checksum,
 )
+from preshuffle.messages import listed as some_of
 from preshuffle.messages import quoted
 
 EngineName = Literal["gigatoken", "tokie", "reference"]
@@ -318,6 +321,11 @@ def find_manifest(dataset: str) -> Manifest | None:
 def read_manifest(dataset: str) -> Manifest:
     manifest = find_manifest(dataset)
     if manifest is None:
+        if within := sorted(glob.glob(f"*/{MANIFEST}", root_dir=dataset)):
+            raise DataError(
+                f"{dataset} holds the datasets {some_of(map(os.path.dirname, within))}; name one, "
+                "such as the last stage of a run"
+            )
         raise DataError(
             f"{dataset} has no {MANIFEST}: it is not a dataset, or its build did not finish; "
             "an interrupted build resumes when run again"

@@ -154,19 +154,20 @@ def launch_search(opened: Opened, phrases: list[str], settings: FindSettings, ru
         raise UsageError("a phrase is empty, or is no text")
     _check_size(sum(map(len, distinct)))
     try:
-        forms, tokens = opened.decoder().as_stored(distinct)
+        sizes = [len(phrase.encode()) for phrase in distinct]
     except UnicodeEncodeError:
         raise UsageError("a phrase is not valid UTF-8") from None
-    longest = max(each.layout.row_length for each in sections)
-    if long := np.flatnonzero(tokens > longest).tolist():
+    decoder, longest = opened.decoder(), max(each.layout.row_length for each in sections)
+    long = [phrase for phrase, size in zip(distinct, sizes, strict=True) if size > longest]
+    if long := [phrase for phrase in long if decoder.count_tokens(phrase) > longest]:
         warn(
-            f"{counted(len(long), 'phrase')}, such as {quoted(distinct[long[0]], 30)}, would not "
-            f"fit in a row of {longest:,} tokens, and may be missed; look for a part"
+            f"{counted(len(long), 'phrase')}, such as {quoted(long[0], 30)}, would not fit in a "
+            f"row of {longest:,} tokens, and may be missed; look for a part"
         )
     if settings.output:
         refuse_existing([run.output.url], settings.overwrite)
     begin(run)
-    query = Query.of(distinct, forms, settings.ignore_case)
+    query = Query.of(distinct, decoder.as_stored(distinct), settings.ignore_case)
     workers = choose_workers(sections, settings.workers, run)
     ranges = batch_ranges(sections, workers, settings.before)
     rows = sum(len(each.layout.uids(each.batches)) for each in ranges)

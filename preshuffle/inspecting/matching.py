@@ -34,8 +34,13 @@ class Query:
 
     @functools.cached_property
     def reach(self) -> int:
-        """The bytes on each side of a cut that decide what is counted there."""
-        return 2 * max(len(form) for forms in self.forms for form in forms)
+        """The bytes on each side of a cut that decide what is counted there.
+
+        A match does not count if it overlaps an earlier one, as those of "abab" can.
+        """
+        longest = max(len(form) for forms in self.forms for form in forms)
+        long = (form for forms in self.forms for form in forms if 2 * len(form) > longest)
+        return max([longest, *(2 * len(form) for form in long if _can_overlap(form))])
 
 
 class Matches(NamedTuple):
@@ -116,6 +121,11 @@ class Matcher:
 
     def _decode(self, tokens: Tokens) -> str:
         return self.decoder.decode_rows([tokens])[0]
+
+
+def _can_overlap(form: bytes) -> bool:
+    view = memoryview(form)
+    return any(byte == form[0] and view[n:] == view[:-n] for n, byte in enumerate(form) if n)
 
 
 def _folded(data: bytes) -> bytes:

@@ -227,10 +227,12 @@ def join_edges(job: Search, _: int, edges: pa.Table) -> Iterator[Tally]:
         )
         pairs, matches = matcher.find_apart(joined, halves.sum(axis=1))
         changes = [_changes(pairs, matches, 1, 1)]
+        # The halves hold nothing unless the whole does.
+        any_match = np.isin(np.arange(len(a)), pairs)
         for edge, sizes, signs in (
-            (a, lengths[a], (-1, -1)),
-            (b, lengths[b], (-1, -1)),
-            (b, common, (0, 1)),
+            (a, lengths[a] * any_match, (-1, -1)),
+            (b, lengths[b] * any_match, (-1, -1)),
+            (b, common * any_match, (0, 1)),
         ):
             found = matcher.find_apart(gather(tokens, starts[edge], sizes), sizes)
             changes.append(_changes(*found, *signs))

@@ -101,7 +101,10 @@ class Tracer:
 
 
 def _joined(stages: list[list[Trace]]) -> list[Trace]:
-    """Gives a record that several stages have read the fate of the first that has it in a row."""
+    """Gives a record that several stages have read the fate of the first that has it in a row.
+
+    Failing that, it has the fate of the first that held it out, or else of the last.
+    """
     records = defaultdict(list)
     for traces in stages:
         ranks = Counter[tuple[str, int, str]]()
@@ -110,7 +113,11 @@ def _joined(stages: list[list[Trace]]) -> list[Trace]:
             records[place, ranks[place]].append(trace)
     return [
         msgspec.structs.replace(
-            next((each for each in fates if each.spans), fates[-1]),
+            [
+                *(each for each in fates if each.spans),
+                *(each for each in fates if each.origin.split == "validation"),
+                fates[-1],
+            ][0],
             spans=[span for each in fates for span in each.spans],
         )
         for fates in records.values()

@@ -63,6 +63,12 @@ class Pool:
         for task in tasks if self.size else ():
             self._begun[call.step, task] = self.submit(call, task)
 
+    def warm_up(self, job: Run) -> None:
+        """Has the processes start and import the job's code, while Beam is being imported."""
+        for _ in range(self.size):
+            assert self.executor is not None
+            self.executor.submit(id, job)
+
     def submit(self, call: Call, element: Any, *sides: Any) -> Future[list[Any]]:
         assert self.executor is not None
         begun = self._begun.pop((call.step, element), None) if isinstance(element, Task) else None

@@ -81,11 +81,11 @@ class Decoder:
             return Spelled(self, tokens)
         return _Joined(self._token_bytes.take(self._checked(tokens)))
 
-    def as_stored(self, texts: list[str]) -> tuple[list[str], Ints]:
-        """Returns each text as it comes back from its tokens, and how many those are.
-
-        It is in lower case, say, for an uncased model.
-        """
+    def as_stored(self, texts: list[str]) -> list[str]:
+        """Returns each text as it comes back from its tokens: in lower case, if uncased."""
+        if self._token_bytes is not None:
+            normalizer = self._encoder.reference.tokenizer.normalizer
+            return [(normalizer and normalizer.normalize_str(text)) or text for text in texts]
         ids, lengths = self._encoder.encode([text.encode() for text in texts])
         bounds = offsets(lengths)
         # One unknown character would otherwise stand for any other.
@@ -94,7 +94,10 @@ class Decoder:
         return [
             text if odd else (back.strip() if text == text.strip() else back) or text
             for text, back, odd in zip(texts, stored, unknown, strict=True)
-        ], lengths
+        ]
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._encoder.encode([text.encode()])[0])
 
     def _checked(self, ids: Tokens) -> Tokens:
         highest = self._spec.highest_id

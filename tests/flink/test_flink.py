@@ -5,7 +5,7 @@ import json
 import apache_beam as beam
 
 import pipeline
-from tests.corpus import file_bytes, run_command, write_shards
+from tests.corpus import file_bytes, run_command, write_shard, write_shards
 from tests.near import families
 from tests.own_pipeline import accounts_as_counters, counters, in_a_row, varied_records
 from transforms import MapDocuments
@@ -72,3 +72,22 @@ def test_near_duplicates_are_the_same_on_flink(flink, settings_for, tmp_path):
     assert manifest.accounts.documents.dropped["near_duplicate"] > 50
     for folder in "data", "documents", "sketches":
         assert file_bytes(tmp_path / "out" / folder) == file_bytes(tmp_path / "here" / folder)
+
+
+def test_edit_and_find_are_the_same_on_flink(flink, built, texts, tmp_path, cli):
+    lists = {"insert": ["a canary"], "remove": texts[:9], "fill": texts[::-1]}
+    edit = [f"--{n}={write_shard(tmp_path / f'{n}.jsonl', each)}" for n, each in lists.items()]
+    for name, runner in ("here", []), ("there", ["--workers=2", *flink]):
+        assert (
+            cli("edit", built, "--output", tmp_path / name, *edit, "--copies=40", *runner)[0] == 0
+        )
+    for folder in "data", "documents", "insertions":
+        assert (
+            file_bytes(tmp_path / "there" / folder) == file_bytes(tmp_path / "here" / folder) != {}
+        )
+    find = ["find", tmp_path / "there", "river stone", "--json"]
+    here, there = (
+        cli(*find),
+        cli(*find, "--output", tmp_path / "counts.parquet", "--workers=2", *flink),
+    )
+    assert json.loads(there[1]) == json.loads(here[1]) and json.loads(here[1])["cut"]

@@ -145,9 +145,8 @@ def test_all_else_works_on_a_twin(edit, tmp_path, cli, texts, settings_for, shar
     assert list(loaded["token_ids"]) == read_rows(twin)
     query = f"select id, batch_idx from '{twin}/insertions/*.parquet' order by document"
     assert duckdb.sql(query).fetchall() == [("seen", 7), (None, None)]
-    assert preshuffle.membership(twin).read_all().sort_by("document")["first_step"].to_pylist()[
-        -2:
-    ] == [8, None]
+    members = preshuffle.membership(twin).read_all().sort_by("document")[300:302]
+    assert members["first_step"].to_pylist() == [8, None]
     assert cli("detokenize", twin)[0] == 0
     # A twin of it leaves its copy alone, and a stage can follow it and have a twin too.
     assert edit(insert=[{"text": "more", "at": [7] * 3}], base=twin, output="second")[0] == 0
@@ -212,7 +211,10 @@ def test_removing_what_was_dropped_is_warned_of(edit, tmp_path, settings_for, te
     ("lists", "message"),
     [
         ({"insert": ["a", "word " * 40]}, "insert.jsonl line 2: the text has 42 tokens"),
-        ({"insert": ["a", {"text": "b", "copies": 9, "between": [1, 3]}]}, "line 2: 9 copies need"),
+        (
+            {"insert": ["a", {"text": "b", "copies": 9, "between": [1, 3]}]},
+            "line 2: each copy needs a row of its own",
+        ),
         ({"insert": [{"text": "b", "at": [9999]}]}, 'line 1: "at" 9999 is past the last batch'),
         ({"insert": [{"text": "b", "between": [3, 3]}]}, "holds no batch"),
         ({"insert": [{"text": "b", "copies": -1}]}, '"copies" takes a whole number'),

@@ -200,3 +200,32 @@ def test_a_moved_changed_or_damaged_parent(cli, run, built, batches, tmp_path):
     edit_manifest(copy / "long", own_parent)
     with pytest.raises(DataError, match="without end"):
         Dataset(copy / "long")
+
+
+def test_a_state_serves_any_run_that_has_come_the_same_way(run, batches):
+    _, state = train(run / "last", None, 7)
+    for other in "main", "long", "last":
+        found, _ = train(run / other, None, 20, state=state)
+        assert list(map(unpadded, found)) == batches[7:27]
+
+
+def test_a_bases_state_resumes_on_its_twin(run, tmp_path, cli):
+    (tmp_path / "texts.txt").write_text("a canary")
+    edit = ["--output", tmp_path / "twin", "--insert", tmp_path / "texts.txt", "--copies=9"]
+    assert cli("edit", run / "main", *edit, "--between=10:15")[0] == 0
+    for options in {}, {"shuffle_seed": 1}:
+        (_, state), (whole, _) = (
+            train(run / "main", None, 7, **options),
+            train(tmp_path / "twin", None, 90, **options),
+        )
+        found, _ = train(tmp_path / "twin", None, 83, state=state, **options)
+        base, _ = train(run / "main", None, 83, state=state, **options)
+        assert (
+            list(map(unpadded, found))
+            == list(map(unpadded, whole[7:]))
+            != list(map(unpadded, base))
+        )
+
+
+def test_a_runs_folder_is_no_dataset(run, cli):
+    assert "such as the last stage" in cli("verify", run)[2]

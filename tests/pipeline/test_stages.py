@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import random
+import re
 import shutil
 from collections import Counter
 
@@ -167,6 +168,32 @@ def test_running_again_rebuilds_only_what_changed(cli, small, corpus, tmp_path):
     preshuffle.verify(tmp_path / "run/last")
 
 
+def test_a_later_stages_missing_input_shows_at_once(cli, small, shards, tmp_path):
+    stages = [{"name": "a"}, {"name": "b", "input": str(tmp_path / "nowhere")}]
+    status, _, errors = cli("build", *write_config(tmp_path, small, stages))
+    assert status and errors.startswith("preshuffle: stage b: ") and not (tmp_path / "run").exists()
+
+
+def test_overwrite_mends_a_damaged_stage(cli, small, corpus, tmp_path):
+    write_shards(tmp_path / "in", records(corpus))
+    build = ["build", *write_config(tmp_path, small, THREE[:1]), "--overwrite"]
+    assert cli(*build)[0] == 0
+    with open(tmp_path / "run/main/data/train-000025.parquet", "r+b") as chunk:
+        chunk.write(b"harm")
+    assert cli(*build)[0] == cli("verify", tmp_path / "run/main")[0] == 0
+
+
+def test_plan_forgets_what_comes_after_a_fork(cli, small, corpus, tmp_path):
+    write_shards(tmp_path / "in", records(corpus))
+
+    def last_plan(steps, **fork):
+        stages = [{"name": "a", "steps": steps}, {"name": "b", "steps": 50, **fork}]
+        output = cli("plan", *write_config(tmp_path, small, stages))[1].partition("Then:")[2]
+        return re.findall(r"steps \d+ to \d+|\S+ passes so far", output)
+
+    assert last_plan(300, **{"from-step": 100}) == last_plan(100) != last_plan(300)
+
+
 def test_a_new_crawl_brings_no_repeat_and_no_leak(settings_for, corpus, tmp_path):
     old, new = [text for text, _ in corpus[:600]], [text for text, _ in corpus[500:]]
     write_shards(tmp_path / "in", old)
@@ -257,6 +284,8 @@ def test_other_texts_than_the_parents_are_warned_of(built, settings_for, shards,
         ([{"name": "../up"}], "stage 1 needs a `name`"),
         ([{"name": "a"}, {"name": "A"}], "two stages are named"),
         ([{"name": "a"}, {"name": "b", "output": "x"}], "stage b sets output"),
+        ([{"name": "a"}, {"name": "b", "tokenizer": "x"}], "stage b: its tokenizer is not"),
+        ([{"name": "a", "steps": 5}, {"name": "b", "from-step": 6}], "stage b: --from-step 6"),
         ([{"name": "a"}, {"name": "b", "stepz": 3}], "stage 2: no setting is named 'stepz'"),
         ([{"name": "a"}, {"name": "b", "tokens": "lots"}], "stage b: --tokens takes a number"),
     ],

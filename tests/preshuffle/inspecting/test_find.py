@@ -108,7 +108,7 @@ def test_bare_and_replayed_rows_are_read_with_a_tokenizer(
         )[0]
         == 0
     )
-    replay = ["replay", "--input", tmp_path / "p_text_document", "--steps=40", "--seq-length=32"]
+    replay = ["replay", "--input", tmp_path / "p", "--steps=40", "--seq-length=32"]
     assert cli(*replay, "--batch-size=4", "--output", tmp_path / "plain")[0] == 0
     assert (
         cli(*replay, "--batch-size=4", "--output", tmp_path / "own", "--tokenizer", pythia)[0] == 0
