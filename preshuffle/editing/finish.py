@@ -11,7 +11,7 @@ from preshuffle.building.write import WrittenChunk
 from preshuffle.editing.launch import EditJob
 from preshuffle.editing.parts import Changes
 from preshuffle.editing.removing import Plan
-from preshuffle.editing.tables import Looked, new_documents, stage_new_tables
+from preshuffle.editing.tables import FILL, INSERTED, Looked, new_documents, stage_new_tables
 from preshuffle.formats.journal import Journal
 from preshuffle.formats.manifest import (
     Accounts,
@@ -159,7 +159,9 @@ def _summarize_sources(
     for source, *amounts in [*changes, *((name, 0, 0, -n) for name, n in displaced.items())]:
         for figure, amount in zip((documents, tokens, written), amounts, strict=True):
             figure[source] += amount
-    new_share = manifest.stride / manifest.splits["train"].layout.row_length
+    # Rows that overlap hold some tokens twice, but never those that an edit put in.
+    new_share = dict.fromkeys(written, manifest.stride / manifest.splits["train"].layout.row_length)
+    new_share |= {INSERTED: 1, FILL: 1}
     unasked = SourceSummary(
         documents=0, tokens=0, written=0, asked_share=0, achieved_share=0, passes=0
     )
@@ -170,7 +172,7 @@ def _summarize_sources(
             tokens=tokens[name],
             written=written[name],
             achieved_share=written[name] / max(sum(written.values()), 1),
-            passes=round(written[name] * new_share / max(tokens[name], 1), 4),
+            passes=round(written[name] * new_share[name] / max(tokens[name], 1), 4),
         )
         for name in written
     }

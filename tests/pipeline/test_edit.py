@@ -90,6 +90,9 @@ def test_a_twin_differs_as_asked(recipe, tmp_path, tmp_path_factory, settings_fo
                 assert each["uid"] // 4 in range(*record.get("between", [steps]))
         implied = {("train", each["uid"]) for each in copies}
         assert len(implied) == len(copies)
+        if copies:
+            source = preshuffle.Dataset(twin).manifest.sources["inserted"]
+            assert source.passes == round(sum(c["length"] for c in copies) / source.tokens, 4)
         spans = table(tmp_path / "out", "spans")
         implied |= {(s["split"], s["uid"]) for s in spans if ids[s["document"]] in gone}
         changed = {place for place in old if old[place] != new[place]}
