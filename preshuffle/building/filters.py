@@ -12,17 +12,10 @@ from preshuffle.filtering.functions import find_function
 from preshuffle.filtering.overlap import Ngrams, index_ngrams
 from preshuffle.filtering.settings import FilterSettings
 from preshuffle.messages import error_at, listed, printable, quoted
+from preshuffle.reading.lists import reworded
 from preshuffle.reading.reader import ShardReader
 from preshuffle.reading.settings import InputSettings, ReadSettings
 from preshuffle.reading.shards import Shard, find_shards
-
-# The reader's remedies name the corpus's flags, which do not apply to these files.
-_REMEDIES = {
-    r"set --input-format.*": "name it .jsonl, .json, .parquet, .arrow, .csv, .tsv or .txt",
-    r"set --encoding.*": "convert it to UTF-8",
-    r"--text-field": "--decontaminate-field",
-    r"--input\b": "--decontaminate",
-}
 
 
 def prepare_filters(settings: FilterSettings) -> bytes:
@@ -75,9 +68,7 @@ def _read_evaluation(settings: FilterSettings) -> Ngrams:
     try:
         texts, places = _texts(settings)
     except PreshuffleError as error:
-        message = str(error)
-        for theirs, ours in _REMEDIES.items():
-            message = re.sub(theirs, ours, message)
+        message = reworded(error, "--decontaminate", {"--text-field": "--decontaminate-field"})
         raise UsageError(f"evaluation texts: {message}") from error
     ngrams = index_ngrams(texts, places, settings.decontaminate_ngram)
     if not ngrams.hashes:

@@ -14,10 +14,13 @@ from preshuffle.reading.reader import ShardReader
 from preshuffle.reading.settings import InputSettings, ReadSettings
 from preshuffle.reading.shards import Shard, find_shards
 
-# The reader's remedies name the flags of a build.
+# The reader's remedies name the flags of a corpus, which do not apply to other files.
 _REMEDIES = {
+    r"(name it \.\w+, or )?set --input-format (\w+)$": r"name it .\2",
     r"set --input-format.*": "name it .jsonl, .json, .parquet, .arrow, .csv, .tsv or .txt",
     r"set --encoding.*": "convert it to UTF-8",
+}
+_LIST_REMEDIES = {
     r"set --text-field.*": 'give each record a "text"',
     r",? or set --(on-bad-record|csv-quotes).*": "",
 }
@@ -70,12 +73,17 @@ def _given(value: Any) -> Any:
     return None if value == "" or value != value else value
 
 
+def reworded(error: PreshuffleError, flag: str, remedies: dict[str, str]) -> str:
+    """Returns the reader's message for a file that `flag` names, with its own further remedies."""
+    message = str(error)
+    for theirs, ours in (_REMEDIES | remedies | {r"--input\b": flag}).items():
+        message = re.sub(theirs, ours, message)
+    return message
+
+
 @contextlib.contextmanager
 def _explained(flag: str) -> Iterator[None]:
     try:
         yield
     except PreshuffleError as error:
-        message = str(error)
-        for theirs, ours in (_REMEDIES | {r"--input\b": flag}).items():
-            message = re.sub(theirs, ours, message)
-        raise type(error)(message) from error
+        raise type(error)(reworded(error, flag, _LIST_REMEDIES)) from error

@@ -236,6 +236,11 @@ def test_a_request_that_cannot_be_followed(lists, message, edit, tmp_path):
     assert not (tmp_path / "twin").exists()
 
 
+def test_a_remedy_names_no_flag_that_an_edit_lacks(edit, tmp_path):
+    (tmp_path / "array.jsonl").write_text(json.dumps([{"text": "a"}], indent=1))
+    assert edit("--insert", tmp_path / "array.jsonl")[2].endswith("for an array name it .json\n")
+
+
 def test_a_request_may_come_from_a_spreadsheet(edit, tmp_path):
     records = [{"text": "a, b", "copies": 3, "between": [2, 9]}, {"text": "c", "at": [4, 5]}]
     assert edit(insert=records)[0] == 0
