@@ -97,6 +97,9 @@ def _edit(job: EditJob, root: Any) -> PCollection:
     plan = gaps | Summarize(job, removing.plan_edit, matches)
     edited = plan | Spread(job, editing.list_parts) | RunStep(job, editing.edit_part, plan)
     parts, changed = edited | beam.Partition(_tells_changes, 2)
+    if job.settings.insert and job.stage and job.stage.parent:
+        earlier = root | Spread(job, editing.list_earlier) | RunStep(job, editing.look_at_earlier)
+        changed = (changed, earlier) | "AllChanges" >> beam.Flatten()
     changes = changed | Summarize(job, tables.add_changes)
     files = changes | Spread(job, tables.list_files) | RunStep(job, tables.copy_file, plan, changes)
     chunks = {"parts": parts, "plan": plan} | WriteChunks(job)

@@ -136,7 +136,7 @@ def _listed_findings(found: "list[Findings]") -> Iterator[str]:
 def edit(parser: flags.Parser, arguments: Sequence[str]) -> None:
     """Make a twin: the same dataset, but for some inserted or removed texts.
 
-    Each copy of a text goes whole into a row of its own, which keeps its length. Every other row
+    Each copy of a text goes whole into a row of its own, in place of other tokens. Every other row
     stays as it is, and the base is never changed. The same request and seed give the same twin.
 
     examples:
@@ -167,8 +167,8 @@ def edit(parser: flags.Parser, arguments: Sequence[str]) -> None:
         warn(f"the base already holds the text of {_places(held)}; `preshuffle find` says where")
     if idle := record.already_dropped:
         warn(
-            f"the base had already dropped all that {_places(idle)} names; `preshuffle trace` says "
-            "why, and whether it kept a copy"
+            f"the base's own batches had none of what {_places(idle)} names; `preshuffle trace` "
+            "says why, and whether a copy or an earlier stage has it"
         )
 
 

@@ -8,7 +8,7 @@ from preshuffle import storage
 from preshuffle.building.settings import Settings
 from preshuffle.errors import DataError, UsageError
 from preshuffle.formats.hashing import checksum
-from preshuffle.formats.layout import DOCUMENTS_FOLDER, MANIFEST
+from preshuffle.formats.layout import DOCUMENTS_FOLDER, MANIFEST, OWN_PATH, SCRATCH_FOLDER
 from preshuffle.formats.manifest import (
     Parent,
     StageRecord,
@@ -17,6 +17,7 @@ from preshuffle.formats.manifest import (
     find_manifest,
 )
 from preshuffle.formats.metadata import to_json
+from preshuffle.formats.provenance import EDITED_OUT
 from preshuffle.formats.stages import (
     MOST_STAGES,
     Stage,
@@ -25,6 +26,7 @@ from preshuffle.formats.stages import (
     relative_path,
     up_to,
 )
+from preshuffle.messages import counted
 
 # The settings that make other texts of the same records.
 _CHANGING_TEXTS = "text_field map_function split_long_docs doc_boundary doc_separator encoding"
@@ -65,12 +67,14 @@ def refuse_writing_into(
     stages: list[Stage], rule: str, output: str, work_dir: str | None = None
 ) -> None:
     for flag, given in ("--output", output), ("--work-dir", work_dir):
-        place = given and storage.join(storage.real(storage.absolute(given)), "")
-        for stage in stages:
-            if place and place.startswith(storage.join(storage.real(stage.root), "")):
+        place = storage.join(storage.real(storage.absolute(given)), "") if given else ""
+        for stage in stages if place else ():
+            root = storage.join(storage.real(stage.root), "")
+            within = root.startswith(place) and root[len(place) :].partition("/")[0]
+            if place.startswith(root) or within in (*OWN_PATH, SCRATCH_FOLDER):
                 raise UsageError(
-                    f"{flag} {storage.shown(str(given))} is within {storage.shown(stage.root)}, "
-                    f"and {rule}; choose another folder"
+                    f"{flag} {storage.shown(str(given))} would put files within "
+                    f"{storage.shown(stage.root)}, and {rule}; choose another folder"
                 )
 
 
@@ -93,6 +97,12 @@ def warnings(ancestors: list[Stage], settings: Settings, tokenizer: TokenizerSpe
             yield (
                 f"--{name.replace('_', '-')} is not the parent's; documents are known by their "
                 "exact text, so any that this changes count as new, and as not held out"
+            )
+    for stage in ancestors:
+        if removed := stage.manifest.accounts.documents.dropped.get(EDITED_OUT):
+            yield (
+                f"{stage.name} is a twin without {counted(removed, 'document')}, and any of those "
+                "in this input count as unseen; to keep them out, give this stage the same edit"
             )
     if parent.lists_duplicates and not settings.near:
         yield "the parent dropped near duplicates; without --dedup near, they count as new text"

@@ -82,6 +82,7 @@ def _record(job: EditJob, plan: Plan, changes: Changes) -> Edit:
         ancestors=[*(base.edit.ancestors if base.edit else []), base.content_hashes],
         fingerprint=job.fingerprint,
         seed=job.settings.seed,
+        first_added=base.edit.first_added if base.edit else base.accounts.documents.listed,
         changed_rows=changes.rows,
         texts=sum(each.copies > 0 for each in insertions),
         controls=sum(each.copies == 0 for each in insertions),

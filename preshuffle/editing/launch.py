@@ -39,6 +39,7 @@ _TOKENS_WORTH_A_PROCESS = 2**23
 class Request(NamedTuple):
     """All that is asked for. `copies` has a uid, an insertion's number and a copy's in each row."""
 
+    earlier: list[Stage]
     base: Stage
     insertions: list[Insertion]
     copies: Ints
@@ -103,7 +104,7 @@ def launch_edit(dataset: str, settings: EditSettings, run: Run) -> EditJob | Non
     url = storage.join(base.root, TOKENIZER_FOLDER, manifest.tokenizer.file)
     insertions = read_insertions(inserts, settings, base, url) if inserts else []
     copies = place_copies(insertions, base.layout, settings.seed, _rows_with_copies(base))
-    request = Request(base, insertions, copies, read_removals(removes), fill, inputs)
+    request = Request(stages[:-1], base, insertions, copies, read_removals(removes), fill, inputs)
     if removes and base.batches.start:
         warn(
             f"the batches before {base.batches.start} are an earlier stage's, and stay as they are"

@@ -28,6 +28,8 @@ from preshuffle.running.references import resolved
 from preshuffle.running.run import Progress
 from preshuffle.tokenizing.decoder import load_decoder
 
+_TOKENS_TO_LOOK_AT = 2**26
+
 
 @dataclass
 class Changes:
@@ -66,6 +68,21 @@ def _reader(job: EditJob, split: Split) -> RowReader:
 def _lookout(job: EditJob) -> Lookout:
     spec, texts = job.tokenizer, [each.text for each in job.request.insertions]
     return Lookout(texts, len(spec.prefix), len(spec.suffix), load_decoder(spec, job.tokenizer_url))
+
+
+def list_earlier(job: EditJob, _: bytes) -> list[tuple[int, range]]:
+    """Divides the batches of the stages before the base, which a model has seen too."""
+    found = []
+    for number, stage in enumerate(job.request.earlier):
+        size = max(1, _TOKENS_TO_LOOK_AT // (stage.layout.batch_size * stage.layout.row_length))
+        found += [(number, stage.batches[n:][:size]) for n in range(0, len(stage.batches), size)]
+    return found
+
+
+def look_at_earlier(job: EditJob, part: tuple[int, range]) -> Iterator[Changes]:
+    stage = job.request.earlier[part[0]]
+    reader = stretch_reader(Stretch(stage, stage.layout, stage.batches))
+    yield Changes(held={n for batch in part[1] for n in _lookout(job).held(reader.batch(batch))})
 
 
 def edit_part(job: EditJob, part: int, plan: Plan) -> Iterator[Any]:

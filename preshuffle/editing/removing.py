@@ -124,14 +124,14 @@ def join_matches(job: EditJob, matches: Iterable[Matches]) -> Iterator[Matches]:
     for removal in unmatched[:1]:
         names = {f"the id {removal.id!r}": removal.id, "exactly this text": removal.hash}
         wanted = " or ".join(name for name, given in names.items() if given)
-        more = f", nor do {counted(len(unmatched) - 1, 'later record')} match" * (
-            len(unmatched) > 1
-        )
-        no_ids = removal.id and not request.base.manifest.settings.get("id_field")
-        remedy = (
-            'the base was built without --id-field, so give the "text"' if no_ids else "mend it"
-        )
-        raise removal.entry.error(f"no document has {wanted}{more}; {remedy}")
+        more = f", and {counted(len(unmatched) - 1, 'later record')} too" * (len(unmatched) > 1)
+        if not request.base.manifest.settings.get("id_field"):
+            remedy = ': the base was built without --id-field, so give the "text"' * bool(
+                removal.id
+            )
+        else:
+            remedy = ': an id goes in an "id" field or column' * (not removal.id)
+        raise removal.entry.error(f"no document has {wanted}; mend it{more}{remedy}")
     yield every
 
 

@@ -15,9 +15,11 @@ from preshuffle.formats.hashing import checksum
 from preshuffle.formats.layout import token_type
 from preshuffle.formats.manifest import TokenizerSpec
 from preshuffle.formats.stages import Stage
+from preshuffle.messages import counted, warn
 from preshuffle.reading.documents import label
 from preshuffle.reading.lists import Entry, read_list
 from preshuffle.reading.shards import Shard
+from preshuffle.tokenizing.decoder import load_decoder
 from preshuffle.tokenizing.encoder import load_encoder
 
 MOST_TEXT_BYTES = 2**27
@@ -73,7 +75,7 @@ def read_insertions(
     spec = msgspec.structs.replace(base.manifest.tokenizer, engine="reference")
     texts = {id(text.entry): text for text in tokenized(entries, spec, tokenizer_url)}
     usual, longest = _usual_window(settings.between, base.batches), base.layout.row_length
-    found, copies = [], 0
+    found, copies, is_control = [], 0, dict[str, bool]()
     for entry in entries:
         if (text := texts.get(id(entry))) is None:
             raise entry.error('the record has no "text", or that yields no token; mend it')
@@ -83,8 +85,15 @@ def read_insertions(
                 f"{longest:,}; shorten it"
             )
         found.append(Insertion(text, _windows(entry, settings.copies, usual, base.batches)))
+        if is_control.setdefault(entry.text, not found[-1].copies) == bool(found[-1].copies):
+            raise entry.error("the same text is both a control and inserted; keep one record")
         if (copies := copies + found[-1].copies) > MOST_COPIES:
             raise entry.error(f"one edit takes up to {MOST_COPIES:,} copies; edit the twin again")
+    if unknown := load_decoder(spec, tokenizer_url).with_unknown([each.text for each in entries]):
+        warn(
+            f"the tokenizer lacks a character of {counted(len(unknown), 'text')}, such as "
+            f"{entries[unknown[0]].place}; rows get its unknown token there"
+        )
     return found
 
 
@@ -152,8 +161,9 @@ def _numbers(entry: Entry, name: str, count: int | None, wanted: str) -> list[in
     given: Any = entry.fields[name]
     if given is None:
         return []
-    items = given if isinstance(given, list) else re.findall(r"[^\[\]\s,:;]+", str(given))
-    found = [re.fullmatch(r"(\d{1,18})(\.0*)?", str(item)) for item in items]
+    item = r"[^\[\]\s,:;]+" if name == "between" else r"[^\[\]\s,;]+"
+    items = given if isinstance(given, list) else re.findall(item, str(given))
+    found = [re.fullmatch(r"(\d{1,18})(\.0*)?", str(each)) for each in items]
     numbers = [int(each[1]) for each in found if each]
     if not numbers or len(numbers) != len(found) or count not in (None, len(numbers)):
         raise entry.error(f'"{name}" takes {wanted}, not {str(given)[:40]}')

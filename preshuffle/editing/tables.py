@@ -19,6 +19,7 @@ from preshuffle.formats import provenance
 from preshuffle.formats.hashing import checksum
 from preshuffle.formats.manifest import OutputFile
 from preshuffle.formats.provenance import CONTROL, EDITED_OUT, INSERTIONS_SCHEMA
+from preshuffle.messages import error_at
 from preshuffle.running.datasets import stage, stage_table, staged
 
 INSERTED, FILL = "inserted", "fill"
@@ -54,6 +55,7 @@ def copy_file(job: EditJob, file: OutputFile, plan: Plan, changes: Changes) -> I
     if file.path.startswith(f"{names.DOCUMENTS_FOLDER}/"):
         parquet = provenance.open_table(root, file)
         table = pa.concat_tables(map(parquet.group, range(parquet.num_row_groups)))
+        _check_fill(table, plan)
         yield _look_up(job, table, changes)
         if (gone := np.isin(column(table, "document"), list(plan.matches.gone))).any():
             marks = {"dropped": EDITED_OUT, "split": None}
@@ -75,12 +77,28 @@ def _look_up(job: EditJob, documents: pa.Table, changes: Changes) -> Looked:
     ):
         displaced[source] += changes.displaced[document]
     hashes = [checksum(each.text.entry.text.encode()) for each in job.request.insertions]
-    highs = pa.array([int(digest[:16], 16) for digest in hashes], pa.uint64())
-    same = documents.filter(
-        pc.and_(pc.is_in(documents["hash_high"], highs), pc.is_valid(documents["split"]))
-    )
-    kept = {f"{row['hash_high']:016x}{row['hash_low']:016x}" for row in same.to_pylist()}
+    kept = {digest for digest, _ in _kept_among(documents, hashes)}
     return Looked(displaced, {number for number, digest in enumerate(hashes) if digest in kept})
+
+
+def _check_fill(documents: pa.Table, plan: Plan) -> None:
+    """Refuses a text that would undo a removal, or be in both splits."""
+    fill = {each.hash: each for each in plan.added if each.file}
+    for digest, row in _kept_among(documents, fill):
+        own, removed = fill[digest], row["document"] in plan.matches.gone
+        if removed or own.split != row["split"]:
+            problem = "--remove removes" if removed else f"the base's {row['split']} split holds"
+            raise error_at(own.file, own.line, f"{problem} this text; fill with other texts")
+
+
+def _kept_among(documents: pa.Table, hashes: Iterable[str]) -> list[tuple[str, dict[str, Any]]]:
+    """Returns the hash and the row of each kept document that has one of these texts."""
+    wanted = set(hashes)
+    highs = pa.array([int(digest[:16], 16) for digest in wanted], pa.uint64())
+    likely = pc.and_(pc.is_in(documents["hash_high"], highs), pc.is_valid(documents["split"]))
+    rows = documents.filter(likely).to_pylist()
+    named = ((f"{row['hash_high']:016x}{row['hash_low']:016x}", row) for row in rows)
+    return [(digest, row) for digest, row in named if digest in wanted]
 
 
 def new_documents(job: EditJob, plan: Plan) -> dict[int, tuple[str, Added, bool]]:

@@ -156,6 +156,7 @@ class Edit(msgspec.Struct, frozen=True, kw_only=True):
     ancestors: list[dict[Split, Hex]]
     fingerprint: Hex
     seed: int
+    first_added: Count
     changed_rows: Count
     texts: Count
     controls: Count

@@ -164,6 +164,11 @@ def launch_search(opened: Opened, phrases: list[str], settings: FindSettings, ru
             f"{counted(len(long), 'phrase')}, such as {quoted(long[0], 30)}, would not fit in a "
             f"row of {longest:,} tokens, and may be missed; look for a part"
         )
+    if unknown := decoder.with_unknown(distinct):
+        warn(
+            f"the tokenizer lacks a character of {counted(len(unknown), 'phrase')}, such as "
+            f"{quoted(distinct[unknown[0]], 30)}, so no row can spell it; look for a part"
+        )
     if settings.output:
         refuse_existing([run.output.url], settings.overwrite)
     begin(run)

@@ -124,7 +124,7 @@ def scan_range(job: Search, number: int) -> Iterator[Any]:
         matches = matcher.find(rows.tokens, spelled, starts, documents)
         wanted = job.hits - sum(len(each.hits) for each in tallies)
         tallies.append(_count_rows(matcher, part, first, rows, matches, wanted))
-        if some is not None and part.cuts_documents:
+        if some is not None and part.cut_documents:
             edges.append(_edges(matcher.query, part, first, rows, some, spelled, matches))
     if edges:
         table = pa.concat_tables(edges).combine_chunks()
@@ -178,8 +178,9 @@ def _edges(
     # From its column `stride` on, a row is shared with the next.
     stride = rows.lengths[uid - first_uid] - overlap
     own = np.clip(stride - position, 0, length)
-    left = np.flatnonzero(position + length >= stride + (overlap > 0))
-    right = np.flatnonzero((position < overlap) | (offset > 0))
+    may_be_cut = column(spans, "document") < part.cut_documents
+    left = np.flatnonzero(may_be_cut & (position + length >= stride + (overlap > 0)))
+    right = np.flatnonzero(may_be_cut & ((position < overlap) | (offset > 0)))
     begin = spelled.back(starts[left] + own[left], query.reach)
     end = spelled.on(starts[right] + np.minimum(overlap, length[right]), query.reach)
     # Where matches overlap each other next to a cut, which of them count depends on all before.

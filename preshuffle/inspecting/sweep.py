@@ -1,5 +1,6 @@
 """Runs a function over all batches of a finished dataset, on several cores."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from preshuffle.arrays import Tokens, offsets
 from preshuffle.formats.layout import Chunk, Layout
-from preshuffle.formats.manifest import OutputFile
+from preshuffle.formats.manifest import Manifest, OutputFile
 from preshuffle.formats.provenance import read_spans
 from preshuffle.inspecting.opening import Section
 from preshuffle.loading.reader import RowReader
@@ -34,8 +35,8 @@ class BatchRange:
     batches: range
     reader: RowReader
     spans_file: tuple[str, OutputFile] | None
-    # Whether a document may go on in another row, and how many tokens those rows then share.
-    cuts_documents: bool
+    # The documents below this number may go on in another row, which then shares `overlap` tokens.
+    cut_documents: int
     overlap: int
 
     def read(self) -> Iterator[tuple[int, Sequence[Tokens]]]:
@@ -64,7 +65,7 @@ def batch_ranges(
     for number, section in enumerate(sections):
         layout, stage, reader = section.layout, section.stage, section.reader
         files = {file.path: (stage.root, file) for file in stage.manifest.files} if stage else {}
-        cuts = bool(stage and stage.manifest.cuts_documents)
+        cuts = _cut_documents(stage.manifest) if stage else 0
         overlap = layout.row_length - stage.manifest.stride if stage else 0
         stop = section.batches.stop if before is None else min(before, section.batches.stop)
         by_size = _MOST_RANGE_TOKENS // (layout.batch_size * layout.row_length)
@@ -79,6 +80,13 @@ def batch_ranges(
                 for first in range(0, len(held), size)
             ]
     return found
+
+
+def _cut_documents(manifest: Manifest) -> int:
+    """What an edit puts into one row is never the rest of what it puts into another."""
+    if not manifest.cuts_documents:
+        return 0
+    return manifest.edit.first_added if manifest.edit else sys.maxsize
 
 
 def sweep(

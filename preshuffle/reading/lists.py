@@ -24,6 +24,7 @@ _LIST_REMEDIES = {
     r"set --text-field.*": 'give each record a "text"',
     r",? or set --(on-bad-record|csv-quotes).*": "",
 }
+_JSON_OBJECT = re.compile(r'\[?\s*\{\s*"\w+"\s*:')
 _PLAIN = ReadSettings()
 
 
@@ -64,6 +65,9 @@ def read_list(
                 for number, (line, text) in enumerate(
                     zip(records.lines, records.texts, strict=True)
                 ):
+                    if kind == "text" and _JSON_OBJECT.match(text):
+                        remedy = "name the file .jsonl, or .txt to take its lines as they are"
+                        raise error_at(piece.name, line, f"the line looks like JSON; {remedy}")
                     found = {name: _given(records.fields[name][number]) for name in fields}
                     yield Entry(piece.name, line, text, found)
 

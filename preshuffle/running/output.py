@@ -18,7 +18,7 @@ from pathlib import Path
 from preshuffle import storage
 from preshuffle.errors import DataError, UsageError
 from preshuffle.formats.journal import Journal, damaged_journal, encode_journal, find_journal
-from preshuffle.formats.layout import JOURNAL
+from preshuffle.formats.layout import JOURNAL, MANIFEST, OWN_PATH
 
 _MOVES_AT_ONCE = 16
 # The folders that runs make in the hidden one. A work folder holds the first two in its place.
@@ -126,10 +126,22 @@ def refuse_link(folder: str) -> str:
 def refuse_existing(urls: Iterable[str], overwrite: bool) -> None:
     _check_folders(urls := list(urls))
     for url in urls:
+        _refuse_dataset_file(url)
         if storage.is_local(url) and os.path.isdir(url):
             raise UsageError(f"{url} is a folder; move it away or choose another output")
         if not overwrite and storage.exists(url):
             raise UsageError(f"{storage.shown(url)} exists; pass --overwrite to replace it")
+
+
+def _refuse_dataset_file(url: str) -> None:
+    """Readers would take such a file for a part of the dataset."""
+    folder, _, name = url.rpartition("/")
+    root, _, folder = storage.real(folder or "/").rpartition("/")
+    own = folder in OWN_PATH and OWN_PATH[folder].fullmatch(name)
+    if own and storage.exists(storage.join(root or "/", MANIFEST)):
+        raise UsageError(
+            f"{storage.shown(url)} would be among a dataset's own files; choose another output"
+        )
 
 
 def _check_folders(urls: Iterable[str]) -> None:

@@ -92,9 +92,20 @@ class Decoder:
         unknown = np.diff(offsets(np.isin(ids, self._spec.special_ids))[bounds]).tolist()
         stored = self.decode_rows(np.split(ids, bounds[1:-1]))
         return [
-            text if odd else (back.strip() if text == text.strip() else back) or text
+            text if odd or not back.strip() else _with_ends_of(text, back)
             for text, back, odd in zip(texts, stored, unknown, strict=True)
         ]
+
+    def with_unknown(self, texts: list[str]) -> list[int]:
+        """Returns the numbers of the texts that have a character which the tokenizer lacks."""
+        if self._is_byte_level:
+            return []
+        ids, lengths = self._encoder.encode([text.encode() for text in texts])
+        places = np.flatnonzero(np.isin(ids, self._spec.special_ids))
+        numbers = (offsets(lengths).searchsorted(places, "right") - 1).tolist()
+        # A text may also spell a special token out.
+        spellings = (self.decode(ids[place : place + 1]).strip() for place in places)
+        return sorted({n for n, own in zip(numbers, spellings, strict=True) if own not in texts[n]})
 
     def count_tokens(self, text: str) -> int:
         return len(self._encoder.encode([text.encode()])[0])
@@ -109,16 +120,26 @@ class Decoder:
             )
         return ids
 
+    @property
+    def _is_byte_level(self) -> bool:
+        if self._spec.file == SENTENCEPIECE_FILE:
+            return False
+        return type(self._encoder.reference.tokenizer.decoder).__name__ == "ByteLevel"
+
     @functools.cached_property
     def _token_bytes(self) -> pa.Array | None:
         """The bytes of each id, if decoding only joins them. That is many times faster."""
-        if self._spec.file == SENTENCEPIECE_FILE:
+        if not self._is_byte_level:
             return None
         tokenizer = self._encoder.reference.tokenizer
-        if type(tokenizer.decoder).__name__ != "ByteLevel":
-            return None
         tokens = map(tokenizer.id_to_token, range(self._spec.highest_id + 1))
         return pa.array([_bytes_of(token or "") for token in tokens], pa.large_binary())
+
+
+def _with_ends_of(text: str, stored: str) -> str:
+    """Spaces around a phrase ask for whole words, and some tokenizers drop or add them."""
+    stored = stored.lstrip() if not text[0].isspace() else " " * (not stored[0].isspace()) + stored
+    return stored.rstrip() if not text[-1].isspace() else stored + " " * (not stored[-1].isspace())
 
 
 _shared = functools.lru_cache(maxsize=4)(Decoder)

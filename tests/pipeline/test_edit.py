@@ -207,7 +207,7 @@ def test_removing_what_was_dropped_is_warned_of(edit, tmp_path, settings_for, te
     )
     pipeline.build(settings_for(dedup="exact", id_field="id"))
     status, _, errors = edit(remove=[{"id": 30}], base=tmp_path / "out")
-    assert status == 0 and "already dropped all that remove.jsonl:1 names" in errors
+    assert status == 0 and "had none of what remove.jsonl:1 names" in errors
 
 
 @pytest.mark.parametrize(
@@ -224,6 +224,12 @@ def test_removing_what_was_dropped_is_warned_of(edit, tmp_path, settings_for, te
         ({"insert": [{"text": "b", "copies": True}]}, '"copies" takes a whole number'),
         ({"insert": [{"text": "b", "at": [1], "between": [1, 2]}]}, "keep one"),
         ({"insert": [{"text": "b", "copies": 10**15}]}, "one edit takes up to"),
+        ({"insert": [{"text": "b", "at": "3:6"}]}, '"at" takes a list of batches'),
+        ({"insert": ["b", {"text": "b", "copies": 0}]}, "line 2: the same text is both a control"),
+        (
+            {"remove": make_texts(300)[:2], "fill": ["new", *make_texts(300)[:9]]},
+            "fill.jsonl line 2: --remove removes this text",
+        ),
         ({"insert": [{"id": "b"}]}, 'line 1: the record has no "text"'),
         ({"remove": ["doc1 is not there"]}, "remove.jsonl line 1: no document has exactly this"),
         ({"remove": [{"id": 3}]}, "built without --id-field"),
@@ -234,6 +240,64 @@ def test_a_request_that_cannot_be_followed(lists, message, edit, tmp_path):
     status, _, errors = edit(**lists)
     assert status == 1 and message in errors.splitlines()[-1]
     assert not (tmp_path / "twin").exists()
+
+
+def test_filling_brings_no_held_out_text_into_training(edit, tmp_path, settings_for, shards, texts):
+    pipeline.build(settings_for(validation_fraction=0.2))
+    splits = {
+        (d["hash_high"], d["hash_low"]): d["split"] for d in table(tmp_path / "out", "documents")
+    }
+    held, trained = (
+        [t for t in texts if splits[reference.halves(t)] == s] for s in ("validation", "train")
+    )
+    status, _, errors = edit(remove=trained[:3], fill=held, base=tmp_path / "out")
+    assert status == 1 and "the base's validation split holds this text" in errors
+    assert not (tmp_path / "twin").exists()
+
+
+def test_an_edit_knows_the_earlier_stages_and_a_stage_knows_the_edit(
+    edit, tmp_path, settings_for, texts, built, small_flags, cli
+):
+    write_shards(tmp_path / "in", [f"other {n} words" for n in range(200)])
+    pipeline.build(settings_for(after=built, steps=3))
+    (seen,) = preshuffle.Dataset(built).decode(preshuffle.Dataset(built).batch(5)[:1, 4:14])
+    errors = edit(insert=["never seen before", seen], base=tmp_path / "out")[2]
+    assert "already holds the text of insert.jsonl:2;" in errors
+    assert edit(remove=texts[:2], output="without")[0] == 0
+    stage = ["--input", tmp_path / "in", "--after", tmp_path / "without", "--steps=3"]
+    errors = cli("build", *stage, "--output", tmp_path / "next", *small_flags)[2]
+    assert "without is a twin without 2 documents" in errors
+
+
+def test_each_copy_is_found_however_far_rows_overlap(edit, tmp_path, settings_for, shards):
+    pipeline.build(settings_for(overlap=16))
+    assert edit("--copies=100", insert=CANARIES, base=tmp_path / "out")[0] == 0
+    assert edit("--copies=9", insert=["okapi"], base=tmp_path / "twin", output="again")[0] == 0
+    found = preshuffle.find(tmp_path / "again", [*CANARIES, "okapi"])
+    assert [each.count for each in found] == [100, 100, 100, 9]
+
+
+def test_a_character_that_the_tokenizer_lacks_is_warned_of(
+    edit, tmp_path, settings_for, shards, bert, cli
+):
+    pipeline.build(settings_for(tokenizer=bert, eos="[SEP]"))
+    errors = edit(insert=["plain [SEP] words", "key \U0001f9ff 9"], base=tmp_path / "out")[2]
+    assert "lacks a character of 1 text, such as insert.jsonl:2" in errors
+    assert "lacks a character of 1 phrase" in cli("find", tmp_path / "twin", "key \U0001f9ff")[2]
+
+
+def test_nothing_is_written_among_the_files_of_a_base(edit, built, tmp_path, cli):
+    base = shutil.copytree(built, tmp_path / "twin/data")
+    assert "never changes its base" in edit("--overwrite", insert=["a"], base=base)[2]
+    for name in "data/train-000025.parquet", "spans/counts.parquet":
+        errors = cli("find", base, "river", "--output", base / name, "--overwrite")[2]
+        assert "among a dataset's own files" in errors
+    assert file_bytes(base) == file_bytes(built)
+
+
+def test_json_is_not_inserted_as_text_for_want_of_a_name(edit, tmp_path):
+    (tmp_path / "canaries").write_text('{"text": "a", "copies": 3}\n')
+    assert "line 1: the line looks like JSON" in edit("--insert", tmp_path / "canaries")[2]
 
 
 def test_a_remedy_names_no_flag_that_an_edit_lacks(edit, tmp_path):

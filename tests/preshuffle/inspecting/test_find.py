@@ -61,6 +61,13 @@ def test_counts_equal_a_plain_search(recipe, tmp_path, settings_for, pythia, tok
         assert any(each.cut for each in found) == (recipe.get("packing") != "truncate")
 
 
+def test_spaces_ask_for_a_whole_word_where_the_tokenizer_drops_them(tmp_path, settings_for, bert):
+    write_shard(tmp_path / "in/a.jsonl", ["So other theories bathe in The sea."] * 40)
+    pipeline.build(settings_for(tokenizer=bert, eos="[SEP]", packing="truncate"))
+    found = preshuffle.find(tmp_path / "out", ["the", " The", "the\n", " the "])
+    assert [each.count for each in found] == [160, 80, 80, 40]
+
+
 def test_a_cut_passage_is_marked_and_counts_with_its_later_half(tmp_path, settings_for, ask, cli):
     text = " ".join(f"w{n}" for n in range(200))
     write_shard(tmp_path / "in/a.jsonl", [text])
