@@ -113,7 +113,10 @@ def _warnings(sample: Sample, expected: Forecast, settings: Settings) -> Iterato
     if settings.id_field and sample.index["id"].null_count == len(sample.index):
         yield "warning", f"the sample has no field {settings.id_field!r}; check --id-field"
     if settings.dedup != "none":
-        yield "note", "a sample shows few duplicates, so --dedup will leave less"
+        yield (
+            "note",
+            "a plan sees few exact duplicates and no near ones, so --dedup will leave less",
+        )
 
 
 def _first_row(sample: Sample, job: Job) -> Tokens:

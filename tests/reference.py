@@ -169,13 +169,16 @@ def buckets_of(text, threshold):
     return [
         keyed("bands", band, (step + band * lead) // (16 * lead), *slots[band * width :][:width])
         for band in range(16)
+    ] + [
+        keyed("bands", band, sum(each**2 for each in some) & MASK)
+        for band, some in enumerate([slots[32:64], slots[64:96], slots[96:], values], 16)
     ]
 
 
 def preference(value):
     if isinstance(value, int | float):
-        return 1, value
-    return (2, value.encode()[:64]) if value else (0,)
+        return 2, value
+    return (1, value.encode()[:64]) if value else (0,)
 
 
 def near_duplicates(preferences, used, threshold):

@@ -87,11 +87,13 @@ class Tracer:
 
     def _trace(self, found: "dict[_StageTracer, list[Document]]") -> list[Trace]:
         """A stage's duplicate may be of an earlier stage's document, so the last goes first."""
-        named, traces = defaultdict[int, set[int]](set), []
+        named, kept, traces = defaultdict[int, set[int]](set), set[str](), []
         for number, each in reversed(list(enumerate(self._stages))):
             documents = found.get(each, []) + each.provenance.documents(document=named[number])
             originals = each.originals(documents)
-            own = [*originals.values()]
+            # An earlier stage may have trained on the copy that a later one has kept.
+            own = [*originals.values(), *(d for d in each.with_hashes(kept) if d.split)]
+            kept |= {d.hash for d in originals.values()}
             for stage in {d.duplicate_stage for d in documents if d.duplicate_stage is not None}:
                 theirs = [d for d in documents if d.duplicate_stage == stage]
                 originals |= self._stages[stage].named_by(theirs)

@@ -26,14 +26,14 @@ _TEXTS_AT_ONCE = 2**13
 
 
 def preference(number: float | None, text: Any) -> bytes:
-    """Returns bytes that sort a field's values: none, then the numbers, then any text."""
+    """Returns bytes that sort a field's values: none, then text such as "N/A", then numbers."""
     if number is not None:
         number = min(max(number, -sys.float_info.max), sys.float_info.max)
         bits = int.from_bytes(struct.pack(">d", number + 0.0), "big")
-        return b"\1" + (bits ^ (2**64 - 1 if bits >> 63 else 2**63)).to_bytes(8, "big")
-    if not text or isinstance(text, float | list | dict):
+        return b"\2" + (bits ^ (2**64 - 1 if bits >> 63 else 2**63)).to_bytes(8, "big")
+    if not text or isinstance(text, float | list | dict) or str(text).isspace():
         return b""
-    return b"\2" + str(text).encode(errors="replace")[:_PREFERENCE_BYTES]
+    return b"\1" + str(text).encode(errors="replace")[:_PREFERENCE_BYTES]
 
 
 def preferences(table: pa.Table) -> Ints:

@@ -111,6 +111,26 @@ def test_longer_pages_that_contain_a_page_do_not_hide_its_copies(settings_for, t
     assert len(set(kept_texts(tmp_path / "out", texts)) & set(copies)) == 1
 
 
+def test_filled_in_forms_do_not_hide_the_copies_of_the_blank_one(settings_for, tmp_path):
+    words, choose, forms = page(200, "form").split(), random.Random(0), []
+    for number in range(1500):
+        blanks = choose.sample(range(5, 195, 5), 6)
+        filled = (f"name{number}" if n in blanks else word for n, word in enumerate(words))
+        forms.append(" ".join([*filled, "signed", "below"]))
+    wrapped = [" ".join(words).replace(" ", "\n", count) for count in range(30)]
+    numbered = [" ".join([*words, str(number)]) for number in range(30)]
+    write_shards(tmp_path / "in", texts := [*forms, *wrapped, *numbered])
+    pipeline.build(settings_for(dedup="near", batch_size=64))
+    assert len(set(kept_texts(tmp_path / "out", texts)) - set(forms)) == 1
+
+
+def test_copies_with_the_same_words_always_meet(settings_for, tmp_path):
+    pages = [f"{page(200, 'template')} {page(2, number)}" for number in range(200)]
+    write_shards(tmp_path / "in", [*pages, *map(str.upper, pages)])
+    manifest = pipeline.build(settings_for(dedup="near", dedup_threshold=1, batch_size=64))
+    assert manifest.accounts.documents.kept == 200
+
+
 def test_the_files_do_not_depend_on_shards_partitions_workers_or_steps(settings_for, tmp_path):
     corpus = records(labelled(families(), choose := random.Random(1)))
     recipe = LABELS | {"dedup_prefer": "score", "validation_fraction": 0.3}
@@ -132,7 +152,8 @@ def test_the_files_do_not_depend_on_shards_partitions_workers_or_steps(settings_
     [
         ([0.1, -3, 0.25], 2),
         (["9", "10", ""], 1),
-        (["2024-12", "2023", None], 0),
+        (["2024-12", "2023-01", None], 0),
+        (["N/A", -1, " "], 1),
         ([None, False, True], 2),
     ],
 )
@@ -256,3 +277,5 @@ def test_a_near_copy_of_an_earlier_document_is_not_new(cli, settings_for, tmp_pa
     out = cli("trace", tmp_path / "out", "--text", texts[3])[1]
     assert ("near_duplicate of old.jsonl:4, stage main" in out) == (parent_dedup == "near")
     assert "with similarity 0.982" in out
+    fates = preshuffle.trace(tmp_path / "out", text=texts[3])
+    assert any(each.origin.file == "old.jsonl" and each.origin.split for each in fates)

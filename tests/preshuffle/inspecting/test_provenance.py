@@ -135,7 +135,7 @@ def test_find_allows_for_what_the_tokenizer_changes(bert, tmp_path, settings_for
     write_shard(tmp_path / "in/a.jsonl", ["The Café isn't OPEN (yet).", "A 🦩 too."] * 2)
     pipeline.build(settings_for(tokenizer=bert, packing="truncate"))
     assert ask("find", tmp_path / "out", "Café isn't OPEN (yet")["rows"] == 2
-    assert ask("find", tmp_path / "out", "🦀")["rows"] == 0
+    assert preshuffle.find(tmp_path / "out", "🦀")[0].count == 0
 
 
 @pytest.mark.parametrize(
