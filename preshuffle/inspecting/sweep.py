@@ -17,7 +17,7 @@ from preshuffle.formats.provenance import read_spans
 from preshuffle.inspecting.opening import Section
 from preshuffle.loading.reader import RowReader
 from preshuffle.loading.rows import Rows
-from preshuffle.running.pool import new_executor
+from preshuffle.running.pool import new_executor, stop_executor
 from preshuffle.running.run import Run
 
 T = TypeVar("T")
@@ -105,4 +105,4 @@ def sweep(
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
     finally:
-        executor.shutdown(kill_workers=True)
+        stop_executor(executor)

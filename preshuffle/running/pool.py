@@ -108,7 +108,7 @@ def start_pool(job: Run, size: int, listener: Listener) -> Iterator[Pool]:
     finally:
         del _pools[job.run_id]
         if pool.executor:
-            pool.executor.shutdown(kill_workers=True)
+            stop_executor(pool.executor)
 
 
 def run_exchange(job: Run, elements: Iterable[Any], send: Step, receive: Step) -> Iterator[Any]:
@@ -126,6 +126,17 @@ def run_exchange(job: Run, elements: Iterable[Any], send: Step, receive: Step) -
                 yield output
         groups = (Delivery(p.key, [parking_note(parking, p, n)]) for p, n in parked.items())
         yield from pool.run(Call(job, receive), groups)
+
+
+def stop_executor(executor: loky.ProcessPoolExecutor) -> None:
+    """Also waits for the thread that fed the workers, which frees their semaphores as it ends.
+
+    If the interpreter exits in the middle of that, loky warns of a leak.
+    """
+    feeder = getattr(getattr(executor, "_call_queue", None), "_thread", None)
+    executor.shutdown(kill_workers=True)
+    if feeder:
+        feeder.join(timeout=1)
 
 
 def new_executor(workers: int, reports: Any = None) -> loky.ProcessPoolExecutor:

@@ -7,6 +7,7 @@ import pytest
 import zstandard
 
 import pipeline
+import preshuffle
 from tests.corpus import read_rows, write_shard, write_shards
 
 FOLDERS = {"train": "data", "validation": "validation"}
