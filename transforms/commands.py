@@ -27,7 +27,7 @@ from preshuffle.running.run import Run
 from preshuffle.running.steps import Step
 from transforms.assemble import AssembleRows
 from transforms.select import select_documents
-from transforms.steps import Exchange, Publish, RunStep, Spread, SpreadTasks, Summarize
+from transforms.steps import Exchange, Merge, Publish, RunStep, Spread, SpreadTasks, Summarize
 from transforms.tokenize import TokenizeShards
 from transforms.write import WriteChunks, WriteDataset
 
@@ -62,7 +62,7 @@ def _tokenize(job: TokenizeJob, root: Any) -> PCollection:
         found = [sent["results"], sent["groups"] | RunStep(job, pairs.slice_selected, listed)]
     else:
         found = [listed | Spread(job, each_block) | RunStep(job, pairs.slice_block)]
-    reports = (receipts, *found) | "AllReports" >> beam.Flatten()
+    reports = (receipts, *found) | "AllReports" >> Merge(job)
     return _write_files(job, reports, pairs.plan_pairs, pairs.write_pair, pairs.finish_pairs)
 
 
@@ -73,7 +73,7 @@ def _convert(job: ConvertJob, root: Any) -> PCollection:
         counts, lines = reports | beam.Partition(_holds_lines, 2)
         ranges = lines | Summarize(job, convert.count_ranges)
         by_key = lines | beam.Reshuffle() | Exchange(job, convert.route_lines, ranges)
-        reports = (counts, by_key["groups"] | RunStep(job, convert.sort_lines)) | beam.Flatten()
+        reports = (counts, by_key["groups"] | RunStep(job, convert.sort_lines)) | Merge(job)
     return _write_files(job, reports, convert.plan_files, convert.write_file, convert.finish_files)
 
 
@@ -99,18 +99,18 @@ def _edit(job: EditJob, root: Any) -> PCollection:
     parts, changed = edited | beam.Partition(_tells_changes, 2)
     if job.settings.insert and job.stage and job.stage.parent:
         earlier = root | Spread(job, editing.list_earlier) | RunStep(job, editing.look_at_earlier)
-        changed = (changed, earlier) | "AllChanges" >> beam.Flatten()
+        changed = (changed, earlier) | "AllChanges" >> Merge(job)
     changes = changed | Summarize(job, tables.add_changes)
     files = changes | Spread(job, tables.list_files) | RunStep(job, tables.copy_file, plan, changes)
     chunks = {"parts": parts, "plan": plan} | WriteChunks(job)
-    return (chunks, files) | beam.Flatten() | Publish(job, finish_edit, plan, changes)
+    return (chunks, files) | Merge(job) | Publish(job, finish_edit, plan, changes)
 
 
 @add_graph.register
 def _find(job: scan.Search, root: Any) -> PCollection:
     scanned = root | Spread(job, scan.list_ranges) | Exchange(job, scan.scan_range)
     joined = scanned["groups"] | RunStep(job, scan.join_edges)
-    return (scanned["results"], joined) | beam.Flatten() | Publish(job, publish_counts)
+    return (scanned["results"], joined) | Merge(job) | Publish(job, publish_counts)
 
 
 def _write_files(job: Run, reports: PCollection, plan: Step, write: Step, end: Step) -> PCollection:

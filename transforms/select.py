@@ -15,6 +15,7 @@ from transforms.steps import (
     Exchange,
     Inputs,
     JobTransform,
+    Merge,
     RunStep,
     Send,
     Spread,
@@ -45,7 +46,7 @@ def select_documents(job: TokenJob, listed: PCollection) -> tuple[PCollection, P
         uses = tables | Exchange(job, history.route_table)
         texts = uses["groups"] | RunStep(job, history.weigh_texts, listed)
         sketches = [listed | Spread(job, history.list_sketches)] if job.settings.near else []
-        senders = (senders, texts, *sketches) | "WithHistory" >> beam.Flatten()
+        senders = (senders, texts, *sketches) | "WithHistory" >> Merge(job)
     by_hash = senders | Exchange(job, select.route_index)
     if job.selection.near:
         homes = by_hash["groups"] | _FindNearDuplicates(job, listed)
@@ -77,7 +78,7 @@ class _FindNearDuplicates(JobTransform):
                 exchange = Exchange(job, step, self._listed)
                 rows = (rows | f"{name}{exchange.label}" >> exchange)["groups"]
             rounds.append(rows | f"{name}DropTexts" >> RunStep(job, near.drop_texts))
-        keys = rounds | beam.Flatten() | beam.Map(near.by_home).with_output_types(KV[int, int])
+        keys = tuple(rounds) | Merge(job) | beam.Map(near.by_home).with_output_types(KV[int, int])
         return keys | beam.GroupByKey()
 
 

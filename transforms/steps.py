@@ -142,6 +142,25 @@ def group_parcels(*sent: PCollection, label: str = "ByKey") -> PCollection:
     return parcels | label >> beam.GroupByKey().with_output_types(KV[int, Many[content]])
 
 
+class Merge(JobTransform):
+    """A Flatten that Flink takes, whatever else its inputs go to.
+
+    Beam's Java runners lose an input of a Flatten that they fuse into some of its producers but not
+    all, as after a Reshuffle or beside a step with a side input. A step in between evens that out.
+    """
+
+    needs = Run
+
+    def expand(self, inputs: Inputs) -> PCollection:
+        if not self._job.local:
+            inputs = [each | f"Pass{n}" >> beam.Map(_itself) for n, each in enumerate(inputs)]
+        return inputs | beam.Flatten()
+
+
+def _itself(element: Any) -> Any:
+    return element
+
+
 class Summarize(RunStep):
     """Emits the one result of `step(job, all elements, *sides)`, once every element is there."""
 

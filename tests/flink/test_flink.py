@@ -56,38 +56,55 @@ def test_a_pipeline_of_ones_own_gives_the_same_files_and_counts(flink, settings_
     assert counters(root.result) == accounts_as_counters(manifest)
 
 
-def test_a_stage_is_the_same_on_flink(flink, built, shards, settings_for, tmp_path):
-    stage = {"after": built, "from_step": 40, "steps": 60, "validation_fraction": 0.1}
-    pipeline.build(settings_for(**stage, output=tmp_path / "here"))
-    pipeline.build(settings_for(**stage, workers=2, partitions=3, block_size=0.01), flink)
-    for folder in "data", "validation":
+def test_a_stage_that_drops_near_duplicates_is_the_same_on_flink(flink, settings_for, tmp_path):
+    write_shards(tmp_path / "old", families(8))
+    write_shards(tmp_path / "in", families(), 5)
+    recipe = {"dedup": "near", "validation_fraction": 0.1}
+    pipeline.build(settings_for(**recipe, input=tmp_path / "old", output=tmp_path / "main"))
+    recipe |= {"after": tmp_path / "main", "from_step": 20, "steps": 60}
+    recipe |= {"partitions": 3, "block_size": 0.05}
+    manifest = pipeline.build(settings_for(**recipe, output=tmp_path / "here"))
+    pipeline.build(settings_for(**recipe, workers=2), flink)
+    assert manifest.accounts.documents.dropped["near_duplicate"] > 50
+    for folder in "data", "validation", "documents", "sketches":
         assert file_bytes(tmp_path / "out" / folder) == file_bytes(tmp_path / "here" / folder) != {}
 
 
-def test_near_duplicates_are_the_same_on_flink(flink, settings_for, tmp_path):
-    write_shards(tmp_path / "in", families(), 5)
-    recipe = {"dedup": "near", "partitions": 3, "block_size": 0.05, "workers": 2}
-    manifest = pipeline.build(settings_for(**recipe, output=tmp_path / "here"))
-    pipeline.build(settings_for(**recipe), flink)
-    assert manifest.accounts.documents.dropped["near_duplicate"] > 50
-    for folder in "data", "documents", "sketches":
-        assert file_bytes(tmp_path / "out" / folder) == file_bytes(tmp_path / "here" / folder)
-
-
-def test_edit_and_find_are_the_same_on_flink(flink, built, texts, tmp_path, cli):
+def test_edit_and_find_are_the_same_on_flink(
+    flink, built, texts, shards, settings_for, tmp_path, cli
+):
+    pipeline.build(settings_for(after=built, from_step=5, steps=100))
     lists = {"insert": ["a canary"], "remove": texts[:9], "fill": texts[::-1]}
-    edit = [f"--{n}={write_shard(tmp_path / f'{n}.jsonl', each)}" for n, each in lists.items()]
+    edit = ["edit", tmp_path / "out", "--copies=40"]
+    edit += [f"--{n}={write_shard(tmp_path / f'{n}.jsonl', each)}" for n, each in lists.items()]
     for name, runner in ("here", []), ("there", ["--workers=2", *flink]):
-        assert (
-            cli("edit", built, "--output", tmp_path / name, *edit, "--copies=40", *runner)[0] == 0
-        )
+        status, _, errors = cli(*edit, "--output", tmp_path / name, *runner)
+        assert status == 0, errors
     for folder in "data", "documents", "insertions":
         assert (
             file_bytes(tmp_path / "there" / folder) == file_bytes(tmp_path / "here" / folder) != {}
         )
-    find = ["find", tmp_path / "there", "river stone", "--json"]
-    here, there = (
-        cli(*find),
-        cli(*find, "--output", tmp_path / "counts.parquet", "--workers=2", *flink),
-    )
-    assert json.loads(there[1]) == json.loads(here[1]) and json.loads(here[1])["cut"]
+    find = ["find", tmp_path / "there", "--json", "--phrases"]
+    find.append(write_shard(tmp_path / "phrases.jsonl", ["river", *(t[:60] for t in texts)]))
+    here = json.loads(cli(*find)[1])
+    there = json.loads(cli(*find, "--output", tmp_path / "n.parquet", "--workers=2", *flink)[1])
+    assert there == here and any(each["cut"] for each in here)
+
+
+def test_the_other_commands_write_the_same_on_flink(flink, built, shards, pythia, tmp_path, cli):
+    for name, runner in ("here", ["--workers=1"]), ("there", ["--workers=2", *flink]):
+        out, read = tmp_path / name, ["--input", shards]
+        selecting = ["--tokenizer", pythia, "--dedup=exact", "--append-eod"]
+        rows = ["--steps=40", "--seq-length=32", "--batch-size=4"]
+        for command in [
+            ["tokenize", *read, "--output-prefix", out / "files/pair", *selecting],
+            ["convert", *read, "--output", out / "files/lines"],
+            ["export", built, "--format=raw", "--output", out / "files/raw"],
+            ["replay", "--input", out / "files/pair", "--output", out / "replay", *rows],
+        ]:
+            status, _, errors = cli(*command, *runner)
+            assert status == 0, errors
+    for folder in "files", "replay/data":
+        assert (
+            file_bytes(tmp_path / "there" / folder) == file_bytes(tmp_path / "here" / folder) != {}
+        )
