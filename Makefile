@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
+# The tests start many processes, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test lint docs pins bench
 
 install: $(READY)
@@ -9,7 +12,7 @@ install: $(READY)
 $(READY): setup.py requirements.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python .venv --compile-bytecode -r requirements-dev.txt -e .
+	$(BIN)/uv pip install --quiet --python .venv -r requirements-dev.txt -e .
 	touch $@
 
 # The demo's environment holds the product and nothing else.
@@ -22,9 +25,7 @@ $(READY): setup.py requirements.txt requirements-dev.txt
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
-# The tests start many processes, and each would compile the source if it may not save bytecode.
 test: $(READY)
-	$(BIN)/python -m compileall -q preshuffle pipeline transforms
 	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: $(READY)

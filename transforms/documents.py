@@ -14,7 +14,7 @@ from apache_beam.pvalue import PCollection, TaggedOutput
 from preshuffle.building.job import Job
 from preshuffle.formats.documents import checked
 from preshuffle.running.steps import Call, Step
-from transforms.steps import StepFn
+from transforms.dofns import StepFn
 
 # Where a PCollection of documents keeps the kind of transform that made it, and its reports.
 _MADE_BY = "_preshuffle_made_by"

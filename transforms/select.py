@@ -12,6 +12,7 @@ from preshuffle.building.job import Job, TokenJob
 from preshuffle.planning.matching import ROUNDS
 from preshuffle.planning.schedule import Selection
 from transforms.steps import (
+    ChainedExchange,
     Exchange,
     Inputs,
     JobTransform,
@@ -75,7 +76,7 @@ class _FindNearDuplicates(JobTransform):
         for number in range(1, ROUNDS + 1):
             rows, name = rounds[-1], f"Round{number}"
             for step in near.propose_heads, near.choose_heads, near.offer_heads, near.compare_texts:
-                exchange = Exchange(job, step, self._listed)
+                exchange = ChainedExchange(job, step, self._listed)
                 rows = (rows | f"{name}{exchange.label}" >> exchange)["groups"]
             rounds.append(rows | f"{name}DropTexts" >> RunStep(job, near.drop_texts))
         keys = tuple(rounds) | Merge(job) | beam.Map(near.by_home).with_output_types(KV[int, int])

@@ -1,30 +1,23 @@
 """Runs the library's steps as Beam transforms, and moves rows between them."""
 
 import functools
-import math
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import apache_beam as beam
-from apache_beam.metrics import Metrics
 from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.pvalue import AsIter, AsSingleton, PBegin, PCollection, TaggedOutput
-from apache_beam.transforms.window import GlobalWindows
+from apache_beam.pvalue import AsIter, AsSingleton, PBegin, PCollection
 from apache_beam.typehints import KV
 from apache_beam.typehints import Iterable as Many
 
 from preshuffle import storage
 from preshuffle.building.job import Job
-from preshuffle.errors import plain_errors
-from preshuffle.running.counts import Counts
-from preshuffle.running.exchange import Delivery, Parcel, parking_note, relay_rows
-from preshuffle.running.pool import find_pool
-from preshuffle.running.references import Unbundled, address_report, bundle_reports, kept_small
-from preshuffle.running.run import Progress, Run, end_run, move_files
+from preshuffle.running.exchange import relay_rows
+from preshuffle.running.references import address_report, bundle_reports
+from preshuffle.running.run import Run, end_run, move_files
 from preshuffle.running.steps import Call, Step
 from preshuffle.running.tasks import divide_task, list_tasks, read_tasks
+from transforms.dofns import RelayFn, StepFn, SummaryFn
 
 # A dict of PCollections by name. Beam reads annotations, and warns about any it cannot check.
 Inputs = Any
@@ -90,8 +83,8 @@ class RunStep(JobTransform):
     def expand(self, elements: PCollection) -> PCollection:
         return elements | self._par_do(elements, Call(self._job, self._step))
 
-    def _par_do(self, elements: PCollection, call: Call) -> beam.ParDo:
-        function = StepFn(call, takes_groups=elements.element_type in _GROUPS)
+    def _par_do(self, elements: PCollection, call: Call, **options: bool) -> beam.ParDo:
+        function = StepFn(call, takes_groups=elements.element_type in _GROUPS, **options)
         return beam.ParDo(function, *map(AsSingleton, self._sides))
 
 
@@ -102,23 +95,24 @@ class Send(RunStep):
     an Exchange may go from every element to every key.
     """
 
-    routes_in_two_levels = False
+    routes_in_two_levels = on_one_path = False
 
     def expand(self, elements: PCollection) -> Inputs:
         job, pipeline = self._job, elements.pipeline
         parking = pipeline.parking if isinstance(pipeline, JobPipeline) else job.parking
         parking = parking and storage.join(parking, self._step.__name__)
-        step = self._par_do(elements, Call(job, self._step, parking))
+        relays = self.routes_in_two_levels and bool(job.relay_bytes)
+        one_path = relays and self.on_one_path and not job.local
+        step = self._par_do(elements, Call(job, self._step, parking), all_to_relays=one_path)
         sent = elements | step.with_outputs("parcels", "relayed", main="results")
         kind = sent.parcels.element_type = KV[int, str if parking else bytes]
         sent.relayed.element_type, parcels = kind, sent.parcels
-        if self.routes_in_two_levels and job.relay_bytes:
-            relay = beam.ParDo(StepFn(Call(job, relay_rows, parking), takes_groups=True))
-            relayed = group_parcels(
-                sent.relayed, label="ByRelay"
-            ) | "RelayRows" >> relay.with_outputs("parcels")
-            relayed.parcels.element_type = kind
-            parcels = (parcels, relayed.parcels) | beam.Flatten()
+        if relays:
+            relay = beam.ParDo(RelayFn(Call(job, relay_rows, parking), takes_groups=True))
+            groups = group_parcels(sent.relayed, label="ByRelay")
+            relayed = (groups | "RelayRows" >> relay.with_outputs("parcels")).parcels
+            relayed.element_type = kind
+            parcels = relayed if one_path else (parcels, relayed) | beam.Flatten()
             parcels.element_type = kind
         return {"parcels": parcels, "results": sent.results}
 
@@ -131,6 +125,15 @@ class Exchange(Send):
     def expand(self, elements: PCollection) -> Inputs:
         sent = super().expand(elements)
         return {"groups": group_parcels(sent["parcels"]), "results": sent["results"]}
+
+
+class ChainedExchange(Exchange):
+    """One of many in a row. On a cluster, the parcels that need no relay pass through one too.
+
+    Flink plans a job by walking every path of its graph, and a way around the relays doubles those.
+    """
+
+    on_one_path = True
 
 
 def group_parcels(*sent: PCollection, label: str = "ByKey") -> PCollection:
@@ -170,7 +173,7 @@ class Summarize(RunStep):
             addressed = elements | beam.Map(address_report, job).with_output_types(KV[int, bytes])
             elements = addressed | beam.GroupByKey() | beam.Map(bundle_reports, job)
         sides = [AsIter(elements), *map(AsSingleton, self._sides)]
-        function = _SummaryFn(Call(job, self._step), bundled)
+        function = SummaryFn(Call(job, self._step), bundled)
         return elements.pipeline | beam.Impulse() | beam.ParDo(function, *sides)
 
 
@@ -211,92 +214,3 @@ class SpreadTasks(JobTransform):
         if any(task.to_divide for task in read_tasks(job).tasks):
             return tasks | Spread(job, divide_task, in_pool=True)
         return tasks
-
-
-class StepFn(beam.DoFn):
-    """Hands elements to the local pool if there is one, and otherwise runs the step in place.
-
-    `bulky` elements hold text, so only a few of them are under way at once.
-    """
-
-    def __init__(
-        self, call: Call, *, takes_groups: bool = False, in_pool: bool = True, bulky: bool = False
-    ) -> None:
-        self._call = call
-        self._takes_groups, self._in_pool, self._bulky = takes_groups, in_pool, bulky
-
-    def start_bundle(self) -> None:
-        self._pool = find_pool(self._call.job)
-        self._running = deque[Future[list[Any]]]()
-        self._parked = Counter[Parcel]()
-        self._parcels = 0
-
-    def process(self, element: Any, *sides: Any) -> Iterator[Any]:
-        if self._takes_groups:
-            element = Delivery(*element)
-        if not (self._pool and self._pool.size and self._in_pool):
-            yield from self._emit(self._call(element, *sides, once=self._pool is not None))
-            return
-        with plain_errors(self._call.job.settings):
-            self._running.append(self._pool.submit(self._call, element, *sides))
-        yield from self._collect(2 * self._pool.size if self._bulky else math.inf)
-
-    def finish_bundle(self) -> Iterator[Any]:
-        for future in wait(self._running, return_when=FIRST_EXCEPTION).done:
-            with plain_errors(self._call.job.settings):
-                future.result()
-        outputs = list(self._collect(0))
-        for parcel, count in self._parked.items():
-            outputs.append(_tagged(parcel, parking_note(str(self._call.parking), parcel, count)))
-        if self._parcels:
-            Metrics.counter("preshuffle.exchange", "parcels").inc(self._parcels)
-        for output in outputs:
-            if isinstance(output, TaggedOutput):
-                yield TaggedOutput(output.tag, GlobalWindows.windowed_value(output.value))
-            else:
-                yield GlobalWindows.windowed_value(output)
-
-    def _collect(self, left_running: float) -> Iterator[Any]:
-        """Emits the pool's results in the order of the elements."""
-        while len(self._running) > left_running:
-            with plain_errors(self._call.job.settings):
-                outputs = self._running.popleft().result()
-            yield from self._emit(outputs)
-
-    def _emit(self, outputs: Iterable[Any]) -> Iterator[Any]:
-        for output in outputs:
-            if isinstance(output, Counts):
-                _count(output.counters)
-            if isinstance(output, Parcel):
-                self._parcels += 1
-                if output.content is None:
-                    self._parked[output] += 1
-                else:
-                    yield _tagged(output, output.content)
-            elif not isinstance(output, Progress):
-                yield output
-            elif self._pool:
-                self._pool.listener(output)
-            elif output.done:
-                _count({f"{output.stage}_done": output.done})
-
-
-class _SummaryFn(StepFn):
-    def __init__(self, call: Call, bundled: bool) -> None:
-        super().__init__(call, in_pool=False)
-        self._bundled = bundled
-
-    def process(self, _: bytes, *sides: Any) -> Iterator[Any]:
-        elements = Unbundled(sides[0]) if self._bundled else sides[0]
-        for result in super().process(elements, *sides[1:]):
-            if not isinstance(result, Counts):
-                yield kept_small(self._call.job, result)
-
-
-def _tagged(parcel: Parcel, content: bytes | str) -> TaggedOutput:
-    return TaggedOutput("relayed" if parcel.relayed else "parcels", (parcel.key, content))
-
-
-def _count(amounts: dict[str, int]) -> None:
-    for name, amount in amounts.items():
-        Metrics.counter("preshuffle", name).inc(amount)

@@ -11,10 +11,11 @@ from preshuffle.building.job import Job
 from preshuffle.building.tokenize import BlockFiller, tokenize_documents, tokenize_task
 from preshuffle.running.steps import Call
 from transforms.documents import check_tables, has_passed, take_reports
+from transforms.dofns import StepFn
 from transforms.filter import FilterDocuments
 from transforms.read import ToDocuments
 from transforms.split import SplitDocuments
-from transforms.steps import JobTransform, RunStep, SpreadTasks, StepFn
+from transforms.steps import JobTransform, RunStep, SpreadTasks
 
 
 class TokenizeDocuments(JobTransform):

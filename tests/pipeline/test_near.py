@@ -4,8 +4,10 @@ import dataclasses
 import json
 import random
 
+import apache_beam as beam
 import pyarrow.parquet as pq
 import pytest
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
@@ -14,6 +16,7 @@ import pipeline
 import preshuffle
 from preshuffle import Dataset
 from preshuffle.planning import crowds
+from preshuffle.running import exchange
 from tests import reference
 from tests.corpus import file_bytes, read_rows, write_shard, write_shards
 from tests.near import changed, families, page
@@ -131,7 +134,9 @@ def test_copies_with_the_same_words_always_meet(settings_for, tmp_path):
     assert manifest.accounts.documents.kept == 200
 
 
-def test_the_files_do_not_depend_on_shards_partitions_workers_or_steps(settings_for, tmp_path):
+def test_the_files_do_not_depend_on_shards_partitions_workers_or_steps(
+    settings_for, tmp_path, monkeypatch
+):
     corpus = records(labelled(families(), choose := random.Random(1)))
     recipe = LABELS | {"dedup_prefer": "score", "validation_fraction": 0.3}
     write_shards(tmp_path / "in", corpus, 1)
@@ -139,9 +144,13 @@ def test_the_files_do_not_depend_on_shards_partitions_workers_or_steps(settings_
     other = write_shards(tmp_path / "other", choose.sample(corpus, len(corpus)), 7)
     pieces = {"input": other, "partitions": 6, "block_size": 0.01}
     pipeline.build(settings_for(**recipe | pieces, workers=2, output=tmp_path / "pool"))
+    monkeypatch.setattr(exchange, "MANY_SENDERS", 8)
+    pieces |= {"partitions": 9}
     job = pipeline.prepare(settings_for(**recipe | pieces, output=tmp_path / "own"))
-    with pipeline.make_pipeline(dataclasses.replace(job, local=False, small=False), []) as root:
-        in_a_row(root, job)
+    with beam.Pipeline(FnApiRunner()) as root:
+        in_a_row(root, dataclasses.replace(job, local=False, small=False))
+    steps = [each.key.step for each in root.result.metrics().query()["counters"]]
+    assert any("Round1" in step and "RelayRows" in step for step in steps)
     for name in "pool", "own":
         for folder in "data", "validation":
             assert file_bytes(tmp_path / name / folder) == file_bytes(tmp_path / "out" / folder)

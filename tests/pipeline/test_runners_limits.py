@@ -1,6 +1,7 @@
 """The graph keeps its parallelism on a cluster, and stays within the runners' size limits."""
 
 import collections
+import functools
 
 import apache_beam as beam
 import numpy as np
@@ -70,6 +71,20 @@ def test_the_graph_does_not_grow_with_the_input(settings_for, tmp_path):
     job = for_cluster(settings_for())
     assert len(read_tasks(job).shards) == 30_000
     assert cluster_graph(job).ByteSize() < 500_000
+
+
+def test_flink_has_few_paths_to_walk(shards, settings_for, built):
+    """With 250 million, it planned for five minutes."""
+    graph = cluster_graph(for_cluster(settings_for(dedup="near", after=built)))
+    leaves = [t for t in graph.components.transforms.values() if not t.subtransforms]
+    producers = {output: leaf for leaf in leaves for output in leaf.outputs.values()}
+
+    @functools.cache
+    def paths_to(collection):
+        return sum(map(paths_to, producers[collection].inputs.values())) or 1
+
+    assert max(map(paths_to, producers)) < 100_000
+    assert graph.ByteSize() < 10**6
 
 
 def test_a_large_table_travels_in_small_parcels(job):

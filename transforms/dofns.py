@@ -1,0 +1,128 @@
+"""The DoFns that run a step, here or in the local pool, and sort out what it yields."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.metrics import Metrics
+from apache_beam.pvalue import TaggedOutput
+from apache_beam.transforms.window import GlobalWindows
+
+from preshuffle.errors import plain_errors
+from preshuffle.running.counts import Counts
+from preshuffle.running.exchange import Delivery, Parcel, parking_note
+from preshuffle.running.pool import find_pool
+from preshuffle.running.references import Unbundled, kept_small
+from preshuffle.running.run import Progress
+from preshuffle.running.steps import Call
+
+
+class StepFn(beam.DoFn):
+    """Hands elements to the local pool if there is one, and otherwise runs the step in place.
+
+    `bulky` elements hold text, so only a few of them are under way at once.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        *,
+        takes_groups: bool = False,
+        in_pool: bool = True,
+        bulky: bool = False,
+        all_to_relays: bool = False,
+    ) -> None:
+        self._call, self._all_to_relays = call, all_to_relays
+        self._takes_groups, self._in_pool, self._bulky = takes_groups, in_pool, bulky
+
+    def start_bundle(self) -> None:
+        self._pool = find_pool(self._call.job)
+        self._running = deque[Future[list[Any]]]()
+        self._parked = Counter[Parcel]()
+        self._parcels = 0
+
+    def process(self, element: Any, *sides: Any) -> Iterator[Any]:
+        if self._takes_groups:
+            element = Delivery(*element)
+        if not (self._pool and self._pool.size and self._in_pool):
+            yield from self._emit(self._call(element, *sides, once=self._pool is not None))
+            return
+        with plain_errors(self._call.job.settings):
+            self._running.append(self._pool.submit(self._call, element, *sides))
+        yield from self._collect(2 * self._pool.size if self._bulky else math.inf)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        for future in wait(self._running, return_when=FIRST_EXCEPTION).done:
+            with plain_errors(self._call.job.settings):
+                future.result()
+        outputs = list(self._collect(0))
+        for parcel, count in self._parked.items():
+            note = parking_note(str(self._call.parking), parcel, count)
+            outputs.append(self._tagged(parcel, note))
+        if self._parcels:
+            Metrics.counter("preshuffle.exchange", "parcels").inc(self._parcels)
+        for output in outputs:
+            if isinstance(output, TaggedOutput):
+                yield TaggedOutput(output.tag, GlobalWindows.windowed_value(output.value))
+            else:
+                yield GlobalWindows.windowed_value(output)
+
+    def _collect(self, left_running: float) -> Iterator[Any]:
+        """Emits the pool's results in the order of the elements."""
+        while len(self._running) > left_running:
+            with plain_errors(self._call.job.settings):
+                outputs = self._running.popleft().result()
+            yield from self._emit(outputs)
+
+    def _emit(self, outputs: Iterable[Any]) -> Iterator[Any]:
+        for output in outputs:
+            if isinstance(output, Counts):
+                _count(output.counters)
+            if isinstance(output, Parcel):
+                self._parcels += 1
+                if output.content is None:
+                    self._parked[output] += 1
+                else:
+                    yield self._tagged(output, output.content)
+            elif not isinstance(output, Progress):
+                yield output
+            elif self._pool:
+                self._pool.listener(output)
+            elif output.done:
+                _count({f"{output.stage}_done": output.done})
+
+    def _tagged(self, parcel: Parcel, content: bytes | str) -> TaggedOutput:
+        if self._all_to_relays and not parcel.relayed:
+            return TaggedOutput("relayed", (~parcel.key, content))
+        return TaggedOutput("relayed" if parcel.relayed else "parcels", (parcel.key, content))
+
+
+class RelayFn(StepFn):
+    """A negative key stands for parcels that are only passed on."""
+
+    def process(self, element: Any, *sides: Any) -> Iterator[Any]:
+        key, contents = element
+        if key < 0:
+            yield from (TaggedOutput("parcels", (~key, each)) for each in contents)
+        else:
+            yield from super().process(element, *sides)
+
+
+class SummaryFn(StepFn):
+    def __init__(self, call: Call, bundled: bool) -> None:
+        super().__init__(call, in_pool=False)
+        self._bundled = bundled
+
+    def process(self, _: bytes, *sides: Any) -> Iterator[Any]:
+        elements = Unbundled(sides[0]) if self._bundled else sides[0]
+        for result in super().process(elements, *sides[1:]):
+            if not isinstance(result, Counts):
+                yield kept_small(self._call.job, result)
+
+
+def _count(amounts: dict[str, int]) -> None:
+    for name, amount in amounts.items():
+        Metrics.counter("preshuffle", name).inc(amount)
