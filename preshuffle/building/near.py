@@ -22,6 +22,7 @@ import pyarrow.compute as pc
 from preshuffle import storage
 from preshuffle.arrays import (
     Ints,
+    Keys,
     as_lists,
     column,
     conform,
@@ -38,8 +39,9 @@ from preshuffle.building.job import TokenJob
 from preshuffle.formats import order
 from preshuffle.formats.documents import is_kept
 from preshuffle.formats.hashing import sealed
+from preshuffle.formats.sketches import Sketches
 from preshuffle.planning import matching, selection
-from preshuffle.planning.bands import BANDS
+from preshuffle.planning.bands import BANDS, buckets_of
 from preshuffle.running.exchange import Keyed, Sender
 from preshuffle.running.run import read_checked
 
@@ -52,27 +54,32 @@ def gather_texts(job: TokenJob, home: int, rows: pa.Table) -> Iterator[int]:
     """Stores a home's records, and those of its texts that take part. Yields its first key."""
     index, history, earlier = select.number_copies(job, rows)
     own = selection.select(index, job.selection, job.special_tokens)
-    own = own.filter(is_kept(own) & (column(own, "words") > 0))
-    texts = padded(schemas.TEXTS, own)
+    taking_part = is_kept(own) & (column(own, "words") > 0)
+    texts, chosen = padded(schemas.TEXTS, own), np.flatnonzero(taking_part)
     if len(history):
+        texts = texts.take(chosen)
         earlier = earlier.filter(look_up(earlier, history) != 0).sort_by("ancestor")
         earlier = with_columns(earlier, duplicate_stage=earlier["ancestor"])
-        earlier = earlier.filter(pc.is_null(_rows_in(earlier, own)))
+        earlier = earlier.filter(pc.is_null(_rows_in(earlier, texts)))
         earlier = earlier.filter(pc.equal(_rows_in(earlier, earlier), np.arange(len(earlier))))
         texts = pa.concat_tables([texts, padded(schemas.TEXTS, earlier)])
-        used = look_up(texts, history) != 0
+        used, chosen = look_up(texts, history) != 0, np.arange(len(texts))
         texts = with_columns(
             texts, preference=pc.if_else(used, matching.ABOVE_ALL, texts["preference"])
         )
+    # The sketches are most of the bytes, and are copied only once.
+    texts = texts.take(chosen[matching.by_rank(texts.drop_columns("sketch").take(chosen))])
+    buckets = buckets_of(Sketches.of(texts), job.selection.dedup_threshold)
+    lists = pa.FixedSizeListArray.from_arrays(buckets.ravel(), BANDS)
     _store(job, "index", home, index)
-    _store(job, "texts", home, texts.take(matching.by_rank(texts)))
+    _store(job, "texts", home, texts.append_column("own_buckets", lists))
     yield home
 
 
 def propose_heads(job: TokenJob, key: int, listed: BlockList) -> Iterator[Keyed]:
     if not len(texts := _load(job, "texts", key)):
         return
-    rows, buckets = matching.possible_heads(texts, job.selection.dedup_threshold)
+    rows, buckets = matching.possible_heads(_buckets(texts))
     prefers = bool(job.selection.dedup_prefer or getattr(job.settings, "after", None))
     entries = texts.select(["hash_high", "words", *["preference"] * prefers]).take(rows)
     homes = select.hash_partitions(job, listed.totals)
@@ -112,8 +119,8 @@ def compare_texts(job: TokenJob, key: int, offers: pa.Table, listed: BlockList) 
     texts, is_head = _load(job, "texts", key), pc.is_valid(offers["buckets"])
     heads, offered = offers.filter(is_head), offers.filter(pc.invert(is_head))
     _store(job, "heads", key, heads := heads.take(matching.by_rank(heads)))
-    texts = texts.filter(pc.not_equal(texts["preference"], matching.ABOVE_ALL))
-    found = matching.match(texts, heads, job.selection.dedup_threshold)
+    texts = texts[pc.sum(pc.equal(texts["preference"], matching.ABOVE_ALL), min_count=0).as_py() :]
+    found = matching.match(texts, _buckets(texts), heads, job.selection.dedup_threshold)
     waiting = texts["hash_high"].filter(found.heads >= 0)
     told = offered.select(["hash_high", "home"]).filter(pc.is_in(offered["hash_high"], waiting))
     told = told.sort_by([("home", "ascending"), ("hash_high", "ascending")])
@@ -129,7 +136,7 @@ def drop_texts(job: TokenJob, key: int, waiting: pa.Table) -> Iterator[int]:
     texts, heads = _load(job, "texts", key), _load(job, "heads", key)
     texts = texts.filter(pc.is_in(texts["hash_high"], waiting["hash_high"]))
     heads = heads.filter(pc.invert(pc.is_in(heads["hash_high"], waiting["hash_high"])))
-    found = matching.match(texts, heads, job.selection.dedup_threshold)
+    found = matching.match(texts, _buckets(texts), heads, job.selection.dedup_threshold)
     dropped = found.heads >= 0
     kept = heads.select(["document", "duplicate_stage"]).take(found.heads[dropped])
     matches = conform(
@@ -170,6 +177,11 @@ def select_matched(job: TokenJob, of_home: tuple[int, Iterable[int]]) -> Iterato
         similarity=near["similarity"].fill_null(1.0),
     )
     yield from select.select_numbered(job, home, index)
+
+
+def _buckets(texts: pa.Table) -> Keys:
+    buckets: Keys = pc.list_flatten(texts["own_buckets"]).to_numpy().reshape(-1, BANDS)
+    return buckets
 
 
 def _rows_in(table: pa.Table, other: pa.Table) -> pa.Array:

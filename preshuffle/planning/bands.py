@@ -81,8 +81,10 @@ def _signatures(texts: Ints, hashes: NDArray[np.uint32], count: int) -> NDArray[
     the slots i ^ 1, i ^ 2, i ^ 3... that has one.
     """
     slots = np.full(_SLOTS * count, _EMPTY)
-    np.minimum.at(slots, (hashes % _SLOTS).astype(np.int64) * count + texts, hashes)
+    np.minimum.at(slots, (hashes & _SLOTS - 1) * np.int64(count) + texts, hashes)
     filled = slots.reshape(_SLOTS, count)
     for bit in range(_SLOTS.bit_length() - 1):
-        filled = np.where(filled == _EMPTY, filled[np.arange(_SLOTS) ^ 1 << bit], filled)
+        # An empty slot has all bits set, so `&` fills it, with no branch to mispredict.
+        pairs = filled.reshape(-1, 2, count << bit)
+        pairs &= pairs[:, ::-1] | (pairs == _EMPTY).astype(np.uint32) - np.uint32(1)
     return filled

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from preshuffle.arrays import Ints, Keys, column, expand, from_lists, run_starts
 from preshuffle.formats.sketches import Sketches, similarity
-from preshuffle.planning.bands import BANDS, buckets_of
+from preshuffle.planning.bands import BANDS
 
 HEADS = 4
 ROUNDS = 4
@@ -23,6 +23,7 @@ ROUNDS = 4
 ABOVE_ALL = b"\xff"
 _PREFERENCE_BYTES = 64
 _TEXTS_AT_ONCE = 2**13
+_UNUSED_BITS = np.uint64(42)
 
 
 def preference(number: float | None, text: Any) -> bytes:
@@ -50,11 +51,15 @@ def by_rank(texts: pa.Table) -> Ints:
     return np.lexsort([column(texts, "hash_high"), ~column(texts, "words"), preferences(texts)])
 
 
-def possible_heads(texts: pa.Table, threshold: float) -> tuple[Ints, Keys]:
-    """Takes some of all texts, by rank. Returns their own heads, and the bucket of each."""
-    buckets = buckets_of(Sketches.of(texts), threshold).ravel()
-    order = np.argsort(buckets, kind="stable")
-    buckets, first = buckets[order], np.ones(len(order), bool)
+def possible_heads(buckets: Keys) -> tuple[Ints, Keys]:
+    """Takes the buckets of some of all texts, by rank. Returns their heads, with the buckets."""
+    order = np.argsort(buckets := buckets.ravel())
+    buckets = buckets[order]
+    # Few buckets are shared, and a stable sort of all would take four times as long.
+    sizes = np.diff(run_starts(buckets))
+    shared = np.flatnonzero(np.repeat(sizes > 1, sizes))
+    order[shared] = order[shared][np.lexsort([order[shared], buckets[shared]])]
+    first = np.ones(len(order), bool)
     first[HEADS:] = buckets[HEADS:] != buckets[:-HEADS]
     return order[first] // BANDS, buckets[first]
 
@@ -62,7 +67,7 @@ def possible_heads(texts: pa.Table, threshold: float) -> tuple[Ints, Keys]:
 def shared_buckets(entries: pa.Table) -> pa.Table:
     """Returns the entries of the buckets that have several, by bucket and rank."""
     buckets = column(entries, "bucket")
-    order = np.argsort(buckets, kind="stable")
+    order = np.argsort(buckets)
     sizes = np.diff(run_starts(buckets[order]))
     entries = entries.take(order[np.repeat(sizes > 1, sizes)])
     order = by_rank(entries)
@@ -89,22 +94,24 @@ class Matches(NamedTuple):
     similarity: NDArray[np.float64]
 
 
-def match(texts: pa.Table, heads: pa.Table, threshold: float) -> Matches:
+def match(texts: pa.Table, buckets: Keys, heads: pa.Table, threshold: float) -> Matches:
     """Finds for each text the first head above it that is similar enough.
 
-    `heads` come by rank, and each lists the `buckets` that it heads.
+    `buckets` has a row for each text. `heads` come by rank, and each lists those that it heads.
     """
     found = Matches(np.full(len(texts), -1), np.zeros(len(texts)))
     if not len(heads):
         return found
     ours, theirs, above = Sketches.of(texts), Sketches.of(heads), _heads_above(texts, heads)
     known, leading = _heads_by_bucket(heads)
+    # The top bits rule out most texts, without a search.
+    has_heads = np.zeros(2**64 >> int(_UNUSED_BITS), bool)
+    has_heads[known >> _UNUSED_BITS] = True
     for first in range(0, len(texts), _TEXTS_AT_ONCE):
         rows = np.arange(first, min(first + _TEXTS_AT_ONCE, len(texts)))
-        buckets = buckets_of(ours.take(rows), threshold)
-        at = np.minimum(np.searchsorted(known, buckets), len(known) - 1)
-        headed = known[at] == buckets
-        rows, at, headed = (each[headed.any(axis=1)] for each in (rows, at, headed))
+        rows = rows[has_heads[buckets[rows] >> _UNUSED_BITS].any(axis=1)]
+        at = np.minimum(np.searchsorted(known, buckets[rows]), len(known) - 1)
+        headed = known[at] == buckets[rows]
         left = np.where(headed[..., np.newaxis], leading[at], len(heads)).reshape(-1, BANDS * HEADS)
         while (going_on := (nearest := left.min(axis=1)) < above[rows]).any():
             rows, left, nearest = rows[going_on], left[going_on], nearest[going_on]
