@@ -90,6 +90,8 @@ class TokenJob(TextJob):
     def partitions(self, rows: int, size: int = 0) -> int:
         """Chooses in how many pieces to handle a table of documents or spans, of `size` bytes."""
         needed = max(-(-rows // (2**18 if self.local else GROUP_ROWS)), -(-size // GROUP_BYTES))
+        if self.local and needed > self.workers:
+            needed += -needed % self.workers  # So that no core waits for the last piece.
         enough_to_share = min(self.workers, 1 + rows // 2**14)
         return getattr(self.settings, "partitions", None) or max(enough_to_share, needed)
 

@@ -87,9 +87,9 @@ class Overlap:
 
     def _candidates(self, words: Words, final: list[bool]) -> tuple[Ints, Ints]:
         limits = words.limits()
-        firsts, ends = words.runs(np.arange(len(words)), self._least, limits)
-        places, masks = self._slots(words.hashes(firsts, ends))
-        firsts = firsts[self._table[places] & masks != 0]
+        hashes, whole = words.run_from_each(self._least)
+        places, masks = self._slots(hashes)
+        firsts = np.flatnonzero(whole & (self._table[places] & masks != 0))
         runs = [words.runs(firsts, weight, limits[firsts]) for weight in self._weights]
         tiny = words.whole_texts(final, self._least)
         runs.append((words.bounds[tiny], words.bounds[tiny + 1]))

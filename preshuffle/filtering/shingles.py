@@ -29,14 +29,14 @@ def sketch_texts(texts: list[str]) -> tuple[Ints, pa.Array]:
 
 def _sketch_parts(words: Words, final: list[bool]) -> Keys:
     """Returns the `numbered` hashes of each part's sketch."""
-    firsts, ends = words.runs(np.arange(len(words)), SHINGLE_WORDS * WORD, words.limits())
-    hashes, sizes = words.hashes(firsts, ends) >> _HALF, np.diff(firsts.searchsorted(words.bounds))
+    (hashes, shingle), sizes = words.run_from_each(SHINGLE_WORDS * WORD), np.diff(words.bounds)
+    hashes >>= _HALF
     entries = numbered(np.repeat(np.arange(len(sizes)), sizes), hashes)
     bounds = (2**32 * _WORTH_SORTING // np.maximum(sizes, 1)).view(np.uint64)
-    found = _smallest(entries.compress(hashes < np.repeat(bounds, sizes)))
+    found = _smallest(entries.compress(shingle & (hashes < np.repeat(bounds, sizes))))
     # A part that repeats itself much needs its larger hashes too.
     lacking = (np.bincount(_owners(found), minlength=len(sizes)) < SKETCH_SIZE) & (bounds < 2**32)
-    rest = _smallest(entries[np.repeat(lacking, sizes)]) if lacking.any() else entries[:0]
+    rest = _smallest(entries[shingle & np.repeat(lacking, sizes)]) if lacking.any() else entries[:0]
     short = words.whole_texts(final, SHINGLE_WORDS * WORD)
     whole = words.hashes(words.bounds[short], words.bounds[short + 1]) >> _HALF
     return np.concatenate([found, rest, numbered(short, whole)])

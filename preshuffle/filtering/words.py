@@ -62,8 +62,12 @@ class Words:
         text_starts = offsets(np.fromiter(map(len, texts), np.int64, len(texts)) + 1)
         self.bounds: Ints = np.searchsorted(self._starts, text_starts)
         # The weight of all the words before each word, then of all.
-        self.before = offsets(weights.take(self._starts))
-        self._all_spaced = self.before[-1] == WORD * len(self._starts)
+        self.before = (
+            np.arange(0, WORD * len(self) + 1, WORD)
+            if self._joined.isascii()
+            else offsets(weights.take(self._starts))
+        )
+        self._all_spaced = self.before[-1] == WORD * len(self)
         self._sums = _prefix_sums(self._word_hashes(codes))
 
     def __len__(self) -> int:
@@ -80,6 +84,19 @@ class Words:
         ends = self.ends(firsts, weight)
         fits = ends <= limits
         return firsts[fits], ends[fits]
+
+    def run_from_each(self, weight: int) -> tuple[Keys, NDArray[np.bool_]]:
+        """Returns the hash of the run of `weight` from each word, and if its text has one."""
+        if not self._all_spaced:
+            ends = self.ends(every := np.arange(len(self)), weight)
+            return self.hashes(every, np.minimum(ends, len(self))), ends <= self.limits()
+        # Runs of one length need no look-up for each word.
+        count, hashes = -(-weight // WORD), np.zeros(len(self), np.uint64)
+        np.subtract(self._sums[count:], self._sums[:-count], out=hashes[: len(self._sums[count:])])
+        hashes *= _powers(_inverse(_WORD_BASE), len(self))
+        whole, last = np.ones(len(self), bool), self.bounds[1:, np.newaxis] - np.arange(1, count)
+        whole[last[last >= 0]] = False
+        return hashes, whole
 
     def limits(self) -> Ints:
         """Returns, for each word, where its text ends."""
@@ -111,11 +128,10 @@ class Words:
 
     def _word_hashes(self, codes: Tokens) -> Keys:
         """Separators must be 0 in `codes`, so that a sum up to the next word is a word's own."""
-        sums = codes.astype(np.uint64)
-        sums *= _powers(_LETTER_BASE, len(codes))
-        np.cumsum(sums, out=sums)
-        inverse = _powers(_inverse(_LETTER_BASE), len(codes)).take(self._starts)
-        hashes: Keys = np.diff(sums.take(np.append(self._starts, len(codes)) - 1)) * inverse
+        terms = codes.astype(np.uint64)
+        terms *= _powers(_LETTER_BASE, len(codes))
+        hashes: Keys = np.add.reduceat(terms, self._starts)
+        hashes *= _powers(_inverse(_LETTER_BASE), len(codes)).take(self._starts)
         # Scrambled, or the two polynomials would let letters trade places between words.
         for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
             hashes ^= hashes >> np.uint64(31)
