@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import gc
 import os
@@ -71,8 +72,13 @@ def wait_for_no_disk():
 
 @functools.cache
 def download_tokenizer(name):
-    patterns = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"]
-    return huggingface_hub.snapshot_download(name, allow_patterns=patterns)
+    """Returns a folder. The files are asked for by name, as not every mirror lists a repository."""
+    folder = Path(huggingface_hub.hf_hub_download(name, "tokenizer.json")).parent
+    for file in ("tokenizer_config.json", "config.json"):
+        huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+    with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+        huggingface_hub.hf_hub_download(name, "special_tokens_map.json", revision=folder.name)
+    return str(folder)
 
 
 @pytest.fixture(autouse=True)
