@@ -64,9 +64,18 @@ def _download_other(name: str, file: str, revision: str | None) -> Path | None:
         return None
     try:
         return _download(name, file, revision)
-    except errors.LocalEntryNotFoundError:
-        # Offline, with a cache that another program filled with only the files it needed.
+    except errors.LocalEntryNotFoundError as error:
+        # The file may well exist, and without it the EOS or the ids could differ.
+        if (status := _status(error)) == 429 or status >= 500:
+            raise
+        # A mirror's plain 404, or offline with a cache that holds only what another program needed.
         return None
+
+
+def _status(error: Exception) -> int:
+    """Returns the HTTP status behind an error, or 0 if no server answered."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", 0)
 
 
 def _known_absent(name: str, file: str, revision: str | None) -> bool:
@@ -85,8 +94,7 @@ def _explain(error: Exception, name: str, revision: str | None) -> PreshuffleErr
         return UsageError(f"{name} is gated; accept its terms on the Hub and set HF_TOKEN")
     if isinstance(error, errors.HFValidationError):
         return UsageError(f"no tokenizer found at {name!r}; {REMEDY}")
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-    if getattr(response, "status_code", None) in (401, 403, 404):
+    if _status(error) in (401, 403, 404):
         wanted = name if revision is None else f"{name} at revision {revision!r}"
         return UsageError(
             f"no tokenizer {wanted} here or on the Hub; check --tokenizer, "

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from preshuffle.errors import UsageError
 from preshuffle.tokenizing.resolve import resolve_tokenizer
 from preshuffle.tokenizing.settings import TokenizerSettings
+from tests.servers import WebServer
 
 BERT = "google-bert/bert-base-uncased"
 LAUNCH = """
@@ -17,7 +18,8 @@ from preshuffle.errors import PreshuffleError
 from preshuffle.tokenizing.resolve import resolve_tokenizer
 from preshuffle.tokenizing.settings import TokenizerSettings
 try:
-    print(resolve_tokenizer(TokenizerSettings())[0].hash)
+    spec, _ = resolve_tokenizer(TokenizerSettings())
+    print(spec.hash, spec.suffix)
 except PreshuffleError as error:
     print(error)
 print(sorted({"transformers", "tokenizers", "gigatoken", "tokie"} & set(sys.modules)))
@@ -114,6 +116,32 @@ def test_a_warm_launch_loads_no_engine_and_works_offline():
 
 def test_offline_without_the_files(tmp_path):
     assert "cannot reach the Hub" in launch(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))[0]
+
+
+class Mirror(WebServer):
+    """Serves `folder` as any model. Its 404 has none of the Hub's headers, like many a mirror's."""
+
+    failing = None
+
+    def answer(self, request, body):
+        name = request.path.rpartition("/")[2]
+        if self.failing and name == "tokenizer_config.json":
+            return self.failing, {"Retry-After": "0"}, b""
+        status, headers, data = self._file(request, name)
+        return status, headers | ({"X-Repo-Commit": "a" * 40} if data else {}), data
+
+
+@pytest.mark.parametrize("status", [429, 520])
+def test_a_file_that_the_hub_fails_to_send_is_not_taken_for_absent(tmp_path, status):
+    (tmp_path / "tokenizer.json").write_bytes(resolve()[1])
+    (tmp_path / "config.json").write_text('{"eos_token_id": 0}')
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<|padding|>"}')
+    with Mirror(tmp_path) as mirror:
+        hub = {"HF_ENDPOINT": mirror.url, "HF_HUB_CACHE": str(tmp_path / "hub")}
+        mirror.failing = status
+        assert "cannot reach the Hub" in launch(**hub)[0]
+        mirror.failing = None
+        assert launch(**hub)[0].endswith(" (1,)")
 
 
 def test_a_damaged_or_unwritable_cache_is_harmless(cache, monkeypatch):
