@@ -104,7 +104,7 @@ def _translate(url: str, error: Exception) -> OSError:
             "the reader must pay for this bucket; to agree, write gs://YOUR-PROJECT@BUCKET/..."
         )
         return OSError(errno.EIO, problem, shown(url))
-    if status := next(filter(None, map(_status, causes)), None):
+    if status := http_status(error):
         headers = getattr(getattr(error, "response", None), "headers", {})
         return status_error(url, status, headers, text)
     if text.startswith("Forbidden"):  # gcsfs gives this status no class of its own.
@@ -114,6 +114,11 @@ def _translate(url: str, error: Exception) -> OSError:
         reason = getattr(causes[-1], "strerror", None) or type(causes[-1]).__name__
         return TransientError(errno.EIO, f"the connection failed: {reason}", shown(url))
     return OSError(errno.EIO, text or type(error).__name__, shown(url))
+
+
+def http_status(error: BaseException) -> int:
+    """Returns the failing HTTP status behind an error or its causes, or 0 if there is none."""
+    return next(filter(None, map(_status, _causes(error))), 0)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

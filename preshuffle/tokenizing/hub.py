@@ -7,6 +7,7 @@ from pathlib import Path
 
 from preshuffle.errors import DataError, PreshuffleError, UsageError
 from preshuffle.messages import no_logs, one_line
+from preshuffle.storage.faults import http_status
 from preshuffle.tokenizing.kinds import REMEDY, TOKENIZER
 
 
@@ -66,16 +67,10 @@ def _download_other(name: str, file: str, revision: str | None) -> Path | None:
         return _download(name, file, revision)
     except errors.LocalEntryNotFoundError as error:
         # The file may well exist, and without it the EOS or the ids could differ.
-        if (status := _status(error)) == 429 or status >= 500:
+        if (status := http_status(error)) == 429 or status >= 500:
             raise
         # A mirror's plain 404, or offline with a cache that holds only what another program needed.
         return None
-
-
-def _status(error: Exception) -> int:
-    """Returns the HTTP status behind an error, or 0 if no server answered."""
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-    return getattr(response, "status_code", 0)
 
 
 def _known_absent(name: str, file: str, revision: str | None) -> bool:
@@ -94,7 +89,7 @@ def _explain(error: Exception, name: str, revision: str | None) -> PreshuffleErr
         return UsageError(f"{name} is gated; accept its terms on the Hub and set HF_TOKEN")
     if isinstance(error, errors.HFValidationError):
         return UsageError(f"no tokenizer found at {name!r}; {REMEDY}")
-    if _status(error) in (401, 403, 404):
+    if http_status(error) in (401, 403, 404):
         wanted = name if revision is None else f"{name} at revision {revision!r}"
         return UsageError(
             f"no tokenizer {wanted} here or on the Hub; check --tokenizer, "
