@@ -37,7 +37,8 @@ def padded(schema: pa.Schema, table: pa.Table) -> pa.Table:
 
 def offsets(lengths: NDArray[Any]) -> Ints:
     """Returns where each item starts, then the total: [3, 2] gives [0, 3, 5]."""
-    result = np.zeros(len(lengths) + 1, np.int64)
+    result = np.empty(len(lengths) + 1, np.int64)
+    result[0] = 0
     np.cumsum(lengths, out=result[1:])
     return result
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from preshuffle.arrays import Ints, Keys, Tokens, offsets
+from preshuffle.arrays import Flags, Ints, Keys, Tokens, offsets
 
 WORD = 4
 # Han and kana take about two characters to a word; Thai, Lao, Tibetan, Myanmar and Khmer four.
@@ -21,8 +21,8 @@ _UNSPACED = {
 }
 _LAST_CHARACTER = 0x34000
 _LETTER_BASE, _WORD_BASE = 0x9E3779B97F4A7C15, 0xD1342543DE82EF95
+_PAIR_BASE = _LETTER_BASE**2 % 2**64
 _AT_ONCE = 2**16
-_ASCII_CODES = bytes(code * chr(code).isalnum() for code in range(256))
 
 
 def normalise(text: str) -> str:
@@ -57,7 +57,7 @@ class Words:
         self._joined = " ".join(["", *texts, ""])
         codes, weights = _characters(self._joined)
         letter = weights == WORD
-        self._starts = np.flatnonzero((weights[1:] > 0) & ~(letter[1:] & letter[:-1])) + 1
+        self._starts = np.flatnonzero((weights[1:] > 0) > (letter[1:] & letter[:-1])) + 1
         self._letter = letter
         text_starts = offsets(np.fromiter(map(len, texts), np.int64, len(texts)) + 1)
         self.bounds: Ints = np.searchsorted(self._starts, text_starts)
@@ -130,10 +130,15 @@ class Words:
 
     def _word_hashes(self, codes: Tokens) -> Keys:
         """Separators must be 0 in `codes`, so that a sum up to the next word is a word's own."""
-        terms = codes.astype(np.uint64)
-        terms *= _powers(_LETTER_BASE, len(codes))
-        sums = np.cumsum(terms, out=terms)
-        hashes: Keys = np.diff(sums.take(self._starts - 1), append=sums[-1])
+        if codes.itemsize == 1:
+            # Two neighbours are never of two words, so half as many terms will do.
+            pairs = codes[: len(codes) & ~1].view("<u2")
+            terms, base, firsts = _pair_terms().take(pairs), _PAIR_BASE, self._starts >> 1
+        else:
+            terms, base, firsts = codes.astype(np.uint64), _LETTER_BASE, self._starts
+        terms *= _powers(base, len(terms))
+        before = _sums_before(terms).take(np.append(firsts, len(terms)))
+        hashes: Keys = before[1:] - before[:-1]
         hashes *= _powers(_inverse(_LETTER_BASE), len(codes)).take(self._starts)
         # Scrambled, or the two polynomials would let letters trade places between words.
         return _scrambled(hashes)
@@ -189,11 +194,29 @@ def _scrambled(hashes: Keys) -> Keys:
 def _characters(text: str) -> tuple[Tokens, NDArray[np.uint8]]:
     """Returns each character's code, or 0 for a separator, and its weight."""
     if text.isascii():
-        narrow = np.frombuffer(text.encode().translate(_ASCII_CODES), np.uint8)
-        return narrow, (narrow > 0).view(np.uint8) * np.uint8(WORD)
+        narrow = np.frombuffer(text.encode(), np.uint8)
+        letters = are_ascii_letters(narrow).view(np.uint8)
+        return narrow * letters, letters * np.uint8(WORD)
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
     weights = character_weights().take(codes, mode="clip")
     return codes * (weights > 0), weights
+
+
+def are_ascii_letters(codes: NDArray[np.uint8]) -> Flags:
+    """Digits count too. Arithmetic on bytes is many times faster than a table."""
+    return within(codes | np.uint8(32), "a", "z") | within(codes, "0", "9")
+
+
+def within(codes: NDArray[np.uint8], first: str, last: str) -> Flags:
+    inside: Flags = codes - np.uint8(ord(first)) <= ord(last) - ord(first)
+    return inside
+
+
+@functools.cache
+def _pair_terms() -> Keys:
+    second, first = np.divmod(np.arange(2**15, dtype=np.uint64), np.uint64(256))
+    terms: Keys = first + second * np.uint64(_LETTER_BASE)
+    return terms
 
 
 @functools.cache
@@ -202,9 +225,12 @@ def _inverse(base: int) -> int:
 
 
 def _prefix_sums(hashes: Keys) -> Keys:
-    sums = np.zeros(len(hashes) + 1, np.uint64)
-    np.cumsum(hashes * _powers(_WORD_BASE, len(hashes)), out=sums[1:])
-    return sums
+    return _sums_before(hashes * _powers(_WORD_BASE, len(hashes)))
+
+
+def _sums_before(terms: Keys) -> Keys:
+    """Returns the sum before each term, then that of all, modulo 2**64."""
+    return offsets(terms.view(np.int64)).view(np.uint64)
 
 
 def _powers(base: int, count: int) -> Keys:

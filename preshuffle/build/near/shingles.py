@@ -24,6 +24,13 @@ _COMMON, _LONG_SHINGLE_WORDS = 3, 20
 
 def sketch_texts(texts: list[str]) -> tuple[Ints, pa.Array]:
     """Returns each text's number of words, and its sketch, which is empty if it has none."""
+    # One character beyond ASCII would slow down all the texts that are handled with it.
+    order = np.argsort([text.isascii() for text in texts], kind="stable")
+    counts, sketches = _sketch([texts[n] for n in order.tolist()])
+    return counts[back := np.argsort(order)], sketches.take(back)
+
+
+def _sketch(texts: list[str]) -> tuple[Ints, pa.Array]:
     counts, entries = _sketch_words(texts)
     symbolic = np.flatnonzero(depend_on_symbols(texts, counts))
     repetitive = np.flatnonzero(_repeat_themselves(entries, counts))
@@ -120,7 +127,7 @@ def _smallest(entries: Keys, kind: Literal["stable"] | None = None) -> Keys:
     entries = np.sort(entries, kind=kind)
     keep = np.ones(len(entries), bool)
     keep[1:] = entries[1:] != entries[:-1]
-    entries = entries[keep]
+    entries = entries.compress(keep)
     keep = np.ones(len(entries), bool)
     keep[SKETCH_SIZE:] = entries[SKETCH_SIZE:] ^ entries[:-SKETCH_SIZE] >= 2**32
-    return entries[keep]
+    return entries.compress(keep)

@@ -9,10 +9,14 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from preshuffle.arrays import Ints, Keys, Tokens, offsets, slices_by_weight
-from preshuffle.filtering.words import WORD, character_weights, polynomial_runs
-
-Flags = NDArray[np.bool_]
+from preshuffle.arrays import Flags, Ints, Keys, Tokens, offsets, slices_by_weight
+from preshuffle.filtering.words import (
+    WORD,
+    are_ascii_letters,
+    character_weights,
+    polynomial_runs,
+    within,
+)
 
 # The characters on each side of a mark that are hashed with it.
 _AROUND = 16
@@ -116,21 +120,14 @@ def _shifted(values: np.ndarray, by: int) -> np.ndarray:
 
 
 def _kinds_of(codes: Tokens) -> NDArray[np.uint8]:
-    """Arithmetic on bytes is many times faster than a table, which so serves only beyond ASCII."""
     narrow = codes.astype(np.uint8, copy=False)
-    letters = _within(narrow | 32, "a", "z") | _within(narrow, "0", "9")
-    spaces = _within(narrow, "\t", "\r") | _within(narrow, "\x1c", " ")
-    kinds: NDArray[np.uint8] = letters.view(np.uint8) * np.uint8(_LETTER - _SYMBOL)
+    spaces = within(narrow, "\t", "\r") | within(narrow, "\x1c", " ")
+    kinds = are_ascii_letters(narrow).view(np.uint8) * np.uint8(_LETTER - _SYMBOL)
     kinds += ~spaces
     if codes.itemsize > 1:
         wide = np.flatnonzero(codes > 127)
         kinds[wide] = _kinds().take(codes[wide], mode="clip")
     return kinds
-
-
-def _within(codes: Tokens, first: str, last: str) -> Flags:
-    inside: Flags = codes - np.uint8(ord(first)) <= ord(last) - ord(first)
-    return inside
 
 
 @functools.cache
