@@ -14,6 +14,7 @@ from preshuffle.build.assemble import announce_batches, parts_of, send_spans
 from preshuffle.build.blocks import BlockList, cached_files
 from preshuffle.build.counts import Counts, shown
 from preshuffle.build.filters import check_sources
+from preshuffle.build.gathering import load_blocks
 from preshuffle.build.job import RowOrder
 from preshuffle.build.listing import set_aside
 from preshuffle.build.losses import refuse_empty_sources
@@ -175,6 +176,7 @@ def plan_rows(rows: RowOrder, extents: Iterable[list[Extent]], schedule: Schedul
     highest_id, marked = rows.tokenizing.tokenizer.spec.highest_id, rows.tokenizing.marked
     every = itertools.chain(*extents)
     plan = make_plan(every, schedule, rows.sampler, highest_id, rows.first_uid, marked)
+    load_blocks(plan.cached_blocks)
     announce_batches(plan)
     return plan
 

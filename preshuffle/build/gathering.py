@@ -9,6 +9,7 @@ import itertools
 import os
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import numpy as np
@@ -17,9 +18,11 @@ import xxhash
 
 from preshuffle.arrays import Tokens, column, offsets, run_starts
 from preshuffle.engine.workspace import Workspace, damaged_scratch
+from preshuffle.storage.caching import load_into_cache
 
 # Of the memory that is free. The rest is for the chunks on their way to the disk.
 _SHARE_OF_CACHE = 0.75
+_LOADS_AT_ONCE = 8
 # A read costs about as much as sending so many tokens in a parcel.
 SHORTEST_SPANS = 32
 # Each read lets go of Python's lock, so two threads that read would keep waking each other.
@@ -46,6 +49,12 @@ def fit_in_cache(workspace: Workspace, files: Sequence[BlockFile]) -> bool:
     folders = {os.path.dirname(file.path) for file in files}
     room = min(workspace.scale.cache_bytes(folder, workspace.workers) for folder in folders)
     return sum(file.size for file in files) < _SHARE_OF_CACHE * room
+
+
+def load_blocks(files: Sequence[BlockFile]) -> None:
+    """Reading the input may have pushed blocks out of the cache. Whole, they come back sooner."""
+    with ThreadPoolExecutor(_LOADS_AT_ONCE) as threads:
+        list(threads.map(load_into_cache, (file.path for file in files)))
 
 
 def read_spans(files: Sequence[BlockFile], spans: pa.Table) -> Tokens:

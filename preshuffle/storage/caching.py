@@ -1,4 +1,4 @@
-"""How much of a local folder's files this machine can keep in its page cache."""
+"""This machine's page cache: how much of a local folder's files it can keep, and filling it."""
 
 import contextlib
 import os
@@ -18,6 +18,14 @@ def cache_bytes(folder: str, taken: int) -> int:
     if _REMOTE.fullmatch(_file_system(folder)):
         return 0
     return min([int(psutil.virtual_memory().available), *(each - taken for each in _limits())])
+
+
+def load_into_cache(path: str) -> None:
+    """Reads what the cache lacks of a file, and copies nothing. Only Linux can."""
+    with contextlib.suppress(OSError), open(path, "rb") as file, open(os.devnull, "wb") as nowhere:
+        done = 0
+        while sent := os.sendfile(nowhere.fileno(), file.fileno(), done, 2**30):
+            done += sent
 
 
 def _file_system(folder: str) -> str:

@@ -8,6 +8,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from preshuffle import storage
+from preshuffle.arrays import offsets, slices_by_weight
+
+# So many tokens stay in the processor's cache.
+_WIDENED_AT_ONCE = 2**17
 
 
 def checksum(data: Any) -> str:
@@ -59,12 +63,13 @@ def rows_hash(first_uid: int, tokens: NDArray[Any], lengths: NDArray[Any]) -> st
 
     A sum lets workers hash any share of the rows, and the seed keeps the order in it.
     """
-    wide = np.ascontiguousarray(tokens, "<u4").view(np.uint8).data
-    bounds = [0, *(np.cumsum(lengths) * 4).tolist()]
-    total = sum(
-        xxhash.xxh3_128_intdigest(wide[bounds[row] : bounds[row + 1]], first_uid + row)
-        for row in range(len(lengths))
-    )
+    bounds, total = offsets(lengths).tolist(), 0
+    for rows in slices_by_weight(lengths, _WIDENED_AT_ONCE):
+        first = bounds[rows.start]
+        wide = np.ascontiguousarray(tokens[first : bounds[rows.stop]], "<u4").data
+        for row in range(rows.start, rows.stop):
+            own = wide[bounds[row] - first : bounds[row + 1] - first]
+            total += xxhash.xxh3_128_intdigest(own, first_uid + row)
     return _hex(total)
 
 
