@@ -14,7 +14,7 @@ TOKENIZER = "EleutherAI/pythia-70m"
 
 
 class Bench:
-    def __init__(self, home, repeats):
+    def __init__(self, home, repeats=1):
         self.home = home
         self.repeats = repeats
         self.figures = {}

@@ -77,15 +77,18 @@ def shapes(bench):
 
 
 def workers(bench):
-    """The pool beside Beam's own ways to use all cores."""
+    """The pool beside Beam's own ways to use all cores, and the scratch of a larger pool."""
     mixed = corpora.mixed(bench.home)
     pool, processes, threads = bench.medians(
         pool=lambda: bench.build(mixed),
         processes=lambda: bench.build(mixed, "--direct_running_mode=multi_processing"),
         threads=lambda: bench.build(mixed, "--direct_running_mode=multi_threading"),
     )
-    if len({run.manifest.content_hash for run in (pool, processes, threads)}) != 1:
-        raise SystemExit("Beam's own workers gave other rows")
+    eight = bench.build(mixed, "--workers", 8)
+    if len({run.manifest.content_hash for run in (pool, processes, threads, eight)}) != 1:
+        raise SystemExit("other workers gave other rows")
+    tokens = eight.manifest.accounts.tokens.tokens_in
+    bench.record("8 workers: scratch / token bytes", eight.scratch / 2 / tokens)
     bench.record("multi_processing / the pool", processes.seconds / pool.seconds, at_least=1)
     bench.record("multi_threading / the pool", threads.seconds / pool.seconds, at_least=1)
 
@@ -125,13 +128,16 @@ def startup(bench):
 def tenfold(bench):
     """Ten times the text, which fills a chunk of 1,000 batches, beside the floor."""
     large, work = corpora.tenfold(bench.home), bench.fresh("work")
-    bare = measure([sys.executable, HERE / "floor.py", large, TOKENIZER])
-    run = bench.build(large, "--work-dir", work, scratch=work)
+    bare, run = bench.medians(
+        bare=lambda: measure([sys.executable, HERE / "floor.py", large, TOKENIZER]),
+        run=lambda: bench.build(large),
+    )
+    first = bench.build(large, "--work-dir", work)
     again = bench.build(large, "--work-dir", work, "--seed", 1)
     bench.record("tenfold, floor: seconds", bare.seconds)
     _record_build(bench, "tenfold", run)
     bench.record("tenfold / floor", run.seconds / bare.seconds, at_most=1.25)
-    bench.record("tenfold: new seed / first build", again.seconds / run.seconds, at_most=0.35)
+    bench.record("tenfold: new seed / first build", again.seconds / first.seconds, at_most=0.35)
 
 
 def _compare_engines(bench, label, corpus, *flags, at_least=None):

@@ -1,6 +1,8 @@
 """The rows equal the reference's, and depend on nothing but documents, settings and seed."""
 
+import os
 import random
+import resource
 import sys
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 
 import pipeline
 import preshuffle
-from preshuffle.build import assemble, gathering
+from preshuffle.build import arrange, assemble, blocks, gathering
 from preshuffle.engine import workspace
 from tests import reference
 from tests.conftest import download_tokenizer
@@ -189,6 +191,29 @@ def choose_way(monkeypatch, way, before_reading=lambda files: None):
     if way == "parts":
         monkeypatch.setattr(assemble, "WRITER_THREADS", 0)
     return steps
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can evict a file")
+def test_blocks_that_left_the_page_cache_are_back_before_they_are_gathered(
+    shards, settings_for, monkeypatch
+):
+    def evicting(*arguments):
+        for file in (files := blocks.cached_files(*arguments)):
+            with open(file.path, "rb") as block:
+                os.fdatasync(block)
+                os.posix_fadvise(block.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return files
+
+    def read_without_the_disk(files):
+        from_disk = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+        for file in files:
+            Path(file.path).read_bytes()
+        assert resource.getrusage(resource.RUSAGE_THREAD).ru_inblock == from_disk
+
+    monkeypatch.setattr(arrange, "cached_files", evicting)
+    steps = choose_way(monkeypatch, "writers", read_without_the_disk)
+    pipeline.build(settings_for())
+    assert steps
 
 
 @pytest.mark.parametrize("way", ["parts", "writers"])
