@@ -10,6 +10,7 @@ import msgspec
 
 from preshuffle import storage
 from preshuffle.build.counts import Counts, add_up, shown
+from preshuffle.build.gathering import check_blocks
 from preshuffle.build.job import Assembly, Job
 from preshuffle.build.plan.plan import Plan
 from preshuffle.build.plan.schedule import Schedule
@@ -46,6 +47,7 @@ _LIBRARIES = (
 
 def finish(job: Job, reports: Iterable[Report], schedule: Schedule, plan: Plan) -> Journal:
     """Takes the reports of all earlier steps, and stages the manifest."""
+    check_blocks(plan.cached_blocks)
     report, workspace, tokenizer = joined(reports), job.workspace, job.tokenizing.tokenizer
     own_steps = not all(each.block.in_store for each in report.blocks)
     counts = add_up([report.counts, shown(_own_changes(report))]) if own_steps else report.counts

@@ -3,12 +3,13 @@
 Otherwise each read would wait for a disk, and tokens travel in parcels instead.
 """
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -22,7 +23,7 @@ from preshuffle.storage.caching import load_into_cache
 
 # Of the memory that is free. The rest is for the chunks on their way to the disk.
 _SHARE_OF_CACHE = 0.75
-_LOADS_AT_ONCE = 8
+_FILES_AT_ONCE = 8
 # A read costs about as much as sending so many tokens in a parcel.
 SHORTEST_SPANS = 32
 # Each read lets go of Python's lock, so two threads that read would keep waking each other.
@@ -53,7 +54,7 @@ def fit_in_cache(workspace: Workspace, files: Sequence[BlockFile]) -> bool:
 
 def load_blocks(files: Sequence[BlockFile]) -> None:
     """Reading the input may have pushed blocks out of the cache. Whole, they come back sooner."""
-    with ThreadPoolExecutor(_LOADS_AT_ONCE) as threads:
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
         list(threads.map(load_into_cache, (file.path for file in files)))
 
 
@@ -70,28 +71,50 @@ def read_spans(files: Sequence[BlockFile], spans: pa.Table) -> Tokens:
             some = zip(*(each[first:last].tolist() for each in places), strict=True)
             wanted = int(lengths[order[first:last]].sum()) * dtype.itemsize
             file = files[blocks[order[first]]]
-            try:
-                descriptor = os.open(file.path, os.O_RDONLY)
-            except FileNotFoundError:
-                raise damaged_scratch(file.path) from None
-            try:
+            with _opened(file) as descriptor:
                 read = sum([os.preadv(descriptor, [target[a:b]], at) for at, a, b in some])
                 if read != wanted or not _is_unchanged(file, descriptor):
                     raise damaged_scratch(file.path)
-            finally:
-                os.close(descriptor)
     return tokens
 
 
+def check_blocks(files: Sequence[BlockFile]) -> None:
+    """Follows the last read. A bit that decays on the disk or in memory changes no stamp."""
+
+    def check(file: BlockFile) -> None:
+        with _opened(file) as descriptor:
+            if not _is_whole(file, descriptor):
+                raise damaged_scratch(file.path)
+
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+        list(threads.map(check, files))
+
+
+@contextlib.contextmanager
+def _opened(file: BlockFile) -> Iterator[int]:
+    try:
+        descriptor = os.open(file.path, os.O_RDONLY)
+    except FileNotFoundError:
+        raise damaged_scratch(file.path) from None
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def _is_unchanged(file: BlockFile, descriptor: int) -> bool:
-    """Another build with the same work folder may have written the same tokens again."""
+    """Another build with the same work folder may write a block again, and so hide its damage."""
     stamp = stamp_of(descriptor)
     if stamp != file.stamp and stamp not in _checked(file):
-        with open(descriptor, "rb", closefd=False) as stream:
-            if hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest() != file.checksum:
-                return False
+        if not _is_whole(file, descriptor):
+            return False
         _checked(file).add(stamp)
     return True
+
+
+def _is_whole(file: BlockFile, descriptor: int) -> bool:
+    with open(descriptor, "rb", closefd=False) as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest() == file.checksum
 
 
 @functools.lru_cache(maxsize=2**14)

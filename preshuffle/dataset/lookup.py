@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preshuffle.arrays import Ints, Keys, column, run_starts
+from preshuffle.arrays import Ints, Keys, column, expand, run_starts
 from preshuffle.dataset.order import keyed, salt
 from preshuffle.dataset.tables import LOOKUP_SCHEMA, PAGE_DOCUMENTS, Table
 from preshuffle.storage.hashing import content_hashes
@@ -40,12 +40,12 @@ def _line_keys(files: pa.ChunkedArray, lines: Ints) -> Ints:
 def distinct(keys: Ints, places: Ints) -> pa.Table:
     """Returns entries in order, each once."""
     order = np.argsort(keys)
-    # Few keys are shared, and sorting by two columns is slow.
-    runs = np.diff(run_starts(keys[order]))
-    at = np.flatnonzero(np.repeat(runs > 1, runs))
-    order[at] = order[at][np.lexsort([places[order[at]], keys[order[at]]])]
-    order = order[run_starts(keys[order], places[order])[:-1]]
-    return pa.table([keys[order], places[order]], schema=LOOKUP_SCHEMA)
+    keys, width = keys[order], int(places.max(initial=0)) + 1
+    # Sorting by two columns is slow. A key's rank, unlike the key, leaves room for the place.
+    pairs = expand(np.diff(run_starts(keys)))[0] * width + places[order]
+    pairs.sort()
+    firsts = run_starts(pairs)[:-1]
+    return pa.table([keys[firsts], pairs[firsts] % width], schema=LOOKUP_SCHEMA)
 
 
 def document_entries(documents: pa.Table) -> pa.Table:

@@ -217,7 +217,7 @@ def test_blocks_that_left_the_page_cache_are_back_before_they_are_gathered(
 
 
 @pytest.mark.parametrize("way", ["parts", "writers"])
-@pytest.mark.parametrize("fault", ["cut", "flipped", "removed", "rewritten"])
+@pytest.mark.parametrize("fault", ["cut", "flipped", "decayed", "removed", "rewritten"])
 def test_a_block_that_changes_before_it_is_gathered(
     built, shards, settings_for, tmp_path, monkeypatch, way, fault
 ):
@@ -227,11 +227,18 @@ def test_a_block_that_changes_before_it_is_gathered(
         if not done:
             data = (path := Path(files[0].path)).read_bytes()
             done.append(path.unlink() if fault in ("removed", "rewritten") else None)
-            new = {"cut": data[:100], "flipped": data[::-1], "rewritten": data}
+            new = {
+                "cut": data[:100],
+                "flipped": data[::-1],
+                "decayed": data[::-1],
+                "rewritten": data,
+            }
             if fault in new:
                 path.write_bytes(new[fault])
 
     choose_way(monkeypatch, way, change)
+    if fault == "decayed":
+        monkeypatch.setattr(gathering, "stamp_of", lambda _: "as the file system saw no write")
     if fault != "rewritten":
         with pytest.raises(preshuffle.DataError, match=r"\.tokens was damaged or removed"):
             pipeline.build(settings_for())
