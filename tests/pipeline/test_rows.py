@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import pipeline
 import preshuffle
-from preshuffle.build import arrange, assemble, blocks, gathering
+from preshuffle.build import arrange, assemble, blocks, finish, gathering
 from preshuffle.engine import workspace
 from tests import reference
 from tests.conftest import download_tokenizer
@@ -239,6 +239,9 @@ def test_a_block_that_changes_before_it_is_gathered(
     choose_way(monkeypatch, way, change)
     if fault == "decayed":
         monkeypatch.setattr(gathering, "stamp_of", lambda _: "as the file system saw no write")
+    else:
+        # The read itself must notice, since another build may mend the block before publishing.
+        monkeypatch.setattr(finish, "check_blocks", lambda _: None)
     if fault != "rewritten":
         with pytest.raises(preshuffle.DataError, match=r"\.tokens was damaged or removed"):
             pipeline.build(settings_for())
