@@ -14,9 +14,9 @@ TOKENIZER = "EleutherAI/pythia-70m"
 
 
 class Bench:
-    def __init__(self, home, repeats=1):
+    def __init__(self, home):
         self.home = home
-        self.repeats = repeats
+        self.repeats = 1
         self.figures = {}
         self.missed = []
 
@@ -25,11 +25,11 @@ class Bench:
         shutil.rmtree(folder, ignore_errors=True)
         return folder
 
-    def build(self, corpus, *flags, name="dataset", scratch=None):
-        """Returns a measured build, with its `manifest`. `scratch` is any --work-dir."""
+    def build(self, corpus, *flags, name="dataset"):
+        """Returns a measured build, with its `manifest`."""
         output = self.fresh(name)
         command = [PRESHUFFLE, "build", "--input", corpus, "--output", output, *flags]
-        run = measure(command, scratch=[output / ".preshuffle", *filter(None, [scratch])])
+        run = measure(command, scratch=[output / ".preshuffle"])
         run.manifest = read_manifest(str(output))
         return run
 

@@ -27,9 +27,14 @@ def _record_build(bench, label, run):
     bench.record(f"{label}: seconds", run.seconds)
     bench.record(f"{label}: million tokens/s", tokens.tokens_in / run.seconds / 1e6)
     bench.record(f"{label}: peak memory, GB", run.memory / 1e9, at_most=1.5)
-    bench.record(f"{label}: scratch / token bytes", run.scratch / 2 / tokens.tokens_in, at_most=1.6)
+    _record_scratch(bench, label, run)
     for stage, seconds in _stages(run).items():
         bench.record(f"{label}: {stage}, seconds", seconds)
+
+
+def _record_scratch(bench, label, run):
+    raw_bytes = 2 * run.manifest.accounts.tokens.tokens_in
+    bench.record(f"{label}: scratch / token bytes", run.scratch / raw_bytes, at_most=1.6)
 
 
 def _stages(run):
@@ -87,8 +92,7 @@ def workers(bench):
     eight = bench.build(mixed, "--workers", 8)
     if len({run.manifest.content_hash for run in (pool, processes, threads, eight)}) != 1:
         raise SystemExit("other workers gave other rows")
-    tokens = eight.manifest.accounts.tokens.tokens_in
-    bench.record("8 workers: scratch / token bytes", eight.scratch / 2 / tokens)
+    _record_scratch(bench, "8 workers", eight)
     bench.record("multi_processing / the pool", processes.seconds / pool.seconds, at_least=1)
     bench.record("multi_threading / the pool", threads.seconds / pool.seconds, at_least=1)
 
